@@ -1,0 +1,22 @@
+"""Any adapter on any quantized layer, without touching its codes."""
+
+from typing import TYPE_CHECKING, Any
+
+from loragraft.errors import AdapterError
+from loragraft.settings import Settings, Use
+
+if TYPE_CHECKING:
+    from loragraft.hosting.graft import Graft
+
+__version__ = "0.1.0"
+__all__ = ["AdapterError", "Settings", "Use", "attach"]
+
+
+def attach(model: Any, settings: Settings | None = None) -> "Graft":
+    """Prepare a diffusers pipeline or any `torch.nn.Module` to host adapters.
+
+    An earlier graft on the same denoiser is detached first.
+    """
+    from loragraft.hosting.graft import Graft  # late, so that `import loragraft` doesn't load torch
+
+    return Graft(model, settings or Settings())

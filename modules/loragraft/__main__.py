@@ -1,0 +1,3 @@
+from loragraft.cli.main import main
+
+raise SystemExit(main())

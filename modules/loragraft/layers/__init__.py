@@ -1,0 +1,1 @@
+"""A model's layers, one kind per quantizer, behind one small protocol."""

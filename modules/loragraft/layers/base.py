@@ -1,0 +1,165 @@
+"""What hosting needs from a layer, whatever quantized it."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from loragraft.deltas import Index
+from loragraft.layers import offload
+from loragraft.routes.base import Route
+from loragraft.routes.branch import Branch
+
+COMPUTE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+@dataclass(frozen=True, eq=False)
+class Spot:
+    """Where a module is. `lineage` is the module, then its ancestors up to the component, all held weakly.
+
+    `device` is where the host says the model runs, if it knows better than the weights do.
+    """
+
+    component: str
+    name: str
+    lineage: tuple[weakref.ref[nn.Module], ...]
+    device: torch.device | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """A weight that files name, or some of its columns, as held by a layer: layer[rows] = weight[:, cols].
+
+    `shape` is the whole named weight's. Where several layers hold columns of it, the first takes its bias.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    rows: Index = None
+    cols: slice | None = None
+
+
+class Layer(ABC):
+    """One weight of the model. A kind implements `matches` and `dequantize`, and overrides what else differs.
+
+    It holds its module weakly, so it must not keep the module's tensors either.
+    """
+
+    kind: ClassVar[str]
+    quantized: ClassVar[bool] = True
+
+    def __init__(self, spot: Spot) -> None:
+        self.spot = spot
+        self.component, self.name = spot.component, spot.name
+        self.op, self.shape = self.describe()
+        self.size = (self.shape[0], math.prod(self.shape[1:]))
+
+    @classmethod
+    @abstractmethod
+    def matches(cls, module: Any) -> bool:
+        """Whether the module is of this kind. It imports no quantizer."""
+
+    @abstractmethod
+    def dequantize(self) -> Tensor:
+        """The base weight in its logical order, with no adapter in it. The module's tensors are resident."""
+
+    def describe(self) -> tuple[str, tuple[int, ...]]:
+        """The operation and the logical weight's shape. A quantized `weight` has neither."""
+        module = self.module
+        if isinstance(module, nn.modules.conv._ConvNd):
+            wide, narrow = module.out_channels, module.in_channels
+            if module.transposed:
+                return "conv_transpose", (narrow, wide // module.groups, *module.kernel_size)
+            return "conv", (wide, narrow // module.groups, *module.kernel_size)
+        if isinstance(module, nn.Embedding):
+            return "embedding", (module.num_embeddings, module.embedding_dim)
+        return "linear", (module.out_features, module.in_features)
+
+    @property
+    def key(self) -> str:
+        return f"{self.component}.{self.name}" if self.component else self.name
+
+    @property
+    def lineage(self) -> list[Any]:
+        modules = [reference() for reference in self.spot.lineage]
+        if modules[0] is None:
+            raise RuntimeError(f"{self.key} has been unloaded")
+        return [module for module in modules if module is not None]
+
+    @property
+    def module(self) -> Any:
+        module = self.spot.lineage[0]()
+        return self.lineage[0] if module is None else module
+
+    @property
+    def caller(self) -> Any:
+        """The module whose forward uses this weight."""
+        return self.module
+
+    @property
+    def tap(self) -> nn.Module | None:
+        """The module whose first argument is this layer's input, or None if that is nowhere to be seen."""
+        return self.module
+
+    @property
+    def parts(self) -> Sequence[Part]:
+        """The names under which files address it."""
+        return (Part(self.name, self.shape),)
+
+    @property
+    def routes(self) -> Sequence[Route]:
+        return (Branch(),)
+
+    @property
+    def takes_bias(self) -> bool:
+        return self.op != "embedding"
+
+    @property
+    def device(self) -> torch.device:
+        """Where it runs, which need not be where it rests."""
+        device = self.spot.device or offload.execution_device(self.lineage)
+        return device or next((tensor.device for tensor in self._tensors(self.module)), torch.device("cpu"))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """What it probably computes in. Routes follow the input if that turns out otherwise."""
+        nearby = (parameter for module in self.lineage for parameter in module.parameters())
+        return next((parameter.dtype for parameter in nearby if parameter.dtype in COMPUTE_DTYPES), torch.float32)
+
+    def weight(self) -> Tensor:
+        """The base weight: float32, of `size`, on `device`. Read only."""
+        device = self.device
+        if device.type == "meta":
+            return torch.empty(self.size, device=device)
+        with offload.resident(self.lineage):
+            return self.dequantize().detach().to(device).float().reshape(self.size)
+
+    def bias(self) -> Tensor | None:
+        """The bias that the forward really adds: float32, on `device`."""
+        with offload.resident(self.lineage):
+            bias = getattr(self.module, "bias", None)
+            return bias.detach().to(self.device, torch.float32, copy=True) if isinstance(bias, Tensor) else None
+
+    def identity(self) -> Sequence[Tensor]:
+        """Stored tensors that tell this checkpoint from others, and that neither running nor hosting changes.
+
+        Sample them within `offload.resident` if the model may be offloaded to disk.
+        """
+        tensor = offload.stored(self.module, "weight")
+        return (tensor,) if isinstance(tensor, Tensor) else ()
+
+    @staticmethod
+    def _tensors(module: nn.Module) -> list[Tensor]:
+        return [tensor for tensor in (*module._parameters.values(), *module._buffers.values()) if tensor is not None]
+
+
+def class_names(value: object) -> set[str]:
+    """The names along a class's MRO, for recognising it without importing it."""
+    return {base.__name__ for base in type(value).__mro__}

@@ -1,0 +1,132 @@
+"""Walking a pipeline or a module for its layers, and the names that files know them by."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from loragraft.deltas import Component, Site
+from loragraft.deltas.axis import take
+from loragraft.layers.base import Layer, Part, Spot
+from loragraft.layers.kinds import FLAVOURS, KINDS
+from loragraft.layers.plain import ParameterLayer
+
+WRAPPED = ("_orig_mod", "base_layer")
+"""Where torch.compile and PEFT keep the module that they stand in for. Neither is part of a name."""
+DENOISERS = ("transformer", "unet", "transformer_2")
+
+
+class LayerSite(Site):
+    """A named weight, and the layers that hold it."""
+
+    def __init__(self, name: str, layer: Layer, part: Part) -> None:
+        self.component, self.name, self.shape, self.op = layer.component, name, part.shape, layer.op
+        self.takes_bias = layer.takes_bias
+        self.holders = [(layer, part)]
+
+    def weight(self) -> Tensor:
+        holders = sorted(self.holders, key=lambda holder: (holder[1].cols or slice(0)).start or 0)
+        columns = [take(layer.weight(), part.rows, 0) for layer, part in holders]
+        return columns[0] if len(columns) == 1 else torch.cat(columns, 1)
+
+    def bias(self) -> Tensor | None:
+        found = [take(bias, part.rows, 0) for layer, part in self.holders if (bias := layer.bias()) is not None]
+        return sum(found[1:], found[0]) if found else None
+
+
+class Model:
+    """A model's layers as they were found. It holds the model weakly.
+
+    `pipeline` is the pipeline's class name, or None for a bare module.
+    """
+
+    def __init__(self, model: Any, device: torch.device | None = None) -> None:
+        roots = components_of(model)
+        self.pipeline = None if isinstance(model, nn.Module) else type(model).__name__
+        self.layers: list[Layer] = []
+        self.components: dict[str, Component] = {}
+        self._roots = {name: weakref.ref(root) for name, root in roots.items()}
+        self._structure = _structure(roots)
+        for name, root in roots.items():
+            self._add(name, root, device)
+
+    @property
+    def roots(self) -> dict[str, nn.Module]:
+        """The components that are still loaded."""
+        return {name: root for name, reference in self._roots.items() if (root := reference()) is not None}
+
+    @property
+    def denoisers(self) -> list[str]:
+        """The components that run on every step; all of them if none is known as such."""
+        return [name for name in DENOISERS if name in self._roots] or list(self._roots)
+
+    def describes(self, roots: Mapping[str, nn.Module], thoroughly: bool) -> bool:
+        """Whether these are still its components and, `thoroughly`, whether no module in them was replaced."""
+        if roots.keys() != self._roots.keys() or any(self._roots[name]() is not roots[name] for name in roots):
+            return False
+        return not thoroughly or _structure(roots) == self._structure
+
+    def _add(self, component: str, root: nn.Module, device: torch.device | None) -> None:
+        top = Spot(component, "", (weakref.ref(root),), device)
+        aliases: list[tuple[str, str]] = []
+        layers = list(_walk(root, top, {}, aliases))
+        for flavour in FLAVOURS:
+            layers = list(flavour(root, top, layers))
+        sites: dict[str, LayerSite] = {}
+        for layer in layers:
+            for part in layer.parts:
+                if part.cols is not None and part.name in sites:
+                    sites[part.name].holders.append((layer, part))
+                else:
+                    sites[part.name] = LayerSite(part.name, layer, part)
+        for alias, name in aliases:
+            if name in sites:
+                sites[alias] = LayerSite(alias, *sites[name].holders[0])
+        config = getattr(root, "config", {})
+        config = dict(config) if isinstance(config, Mapping) else dict(vars(config))
+        self.layers += layers
+        self.components[component] = Component(component, type(root).__name__, config, sites)
+
+
+def components_of(model: Any) -> dict[str, nn.Module]:
+    """A pipeline's modules by name; a bare module under ""."""
+    if isinstance(model, nn.Module):
+        found = {"": model}
+    elif hasattr(model, "__dict__"):  # not `.components`, which raises on a pipeline whose config has drifted
+        found = {name: part for name, part in vars(model).items() if isinstance(part, nn.Module) and name[0] != "_"}
+    else:
+        found = {}
+    if not found:
+        raise TypeError(f"expected a diffusers pipeline or a torch.nn.Module, not {type(model).__name__}")
+    return {name: _unwrapped(module) for name, module in found.items()}
+
+
+def _unwrapped(module: Any) -> nn.Module:
+    while (name := next((name for name in WRAPPED if name in module._modules), None)) is not None:
+        module = module._modules[name]
+    return module
+
+
+def _walk(module: nn.Module, spot: Spot, seen: dict[int, str], aliases: list[tuple[str, str]]) -> Iterator[Layer]:
+    """A module that stands under several paths (a tied embedding) is one layer; its other paths are aliases."""
+    first = seen.setdefault(id(module), spot.name)
+    kind = next((kind for kind in KINDS if kind.matches(module)), None)
+    if first != spot.name:
+        aliases.append((spot.name, first))
+    else:
+        yield from ParameterLayer.all_of(spot, module) if kind is None else [kind(spot)]
+    for name, child in module._modules.items():
+        if child is not None and weakref.ref(child := _unwrapped(child)) not in spot.lineage:
+            path = f"{spot.name}.{name}" if spot.name else name
+            yield from _walk(child, replace(spot, name=path, lineage=(weakref.ref(child), *spot.lineage)), seen, aliases)
+
+
+def _structure(roots: Mapping[str, nn.Module]) -> list[tuple[weakref.ref[nn.Module], type, type]]:
+    """Quantizing replaces a module, its class or its weight's class."""
+    modules = (module for root in roots.values() for module in root.modules())
+    return [(weakref.ref(module), type(module), type(module._parameters.get("weight"))) for module in modules]

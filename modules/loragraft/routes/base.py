@@ -1,0 +1,60 @@
+"""What the planner asks of a route."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Protocol
+
+from loragraft.deltas import Term
+
+if TYPE_CHECKING:
+    from loragraft.layers.base import Layer
+    from loragraft.routes.stack import Stack
+
+
+class Group(Protocol):
+    """Layers that can only change together."""
+
+    def commit(self) -> None:
+        """Called once after any of its mounts was installed, removed or given new strengths."""
+
+
+class Mount(ABC):
+    """A stack, ready to go on its layer. `install` and `remove` allocate little, and can be called in any state."""
+
+    group: Group | None = None
+    bakes_strength = False
+    """True if strengths are multiplied into tensors, so that `restrength` has work to do."""
+
+    @abstractmethod
+    def install(self) -> None: ...
+
+    @abstractmethod
+    def remove(self) -> None: ...
+
+    def restrength(self) -> None:  # noqa: B027 (most mounts read the shared buffer)
+        """Take up the stack's current strengths."""
+
+
+class Route(ABC):
+    """One way to carry a whole stack on a layer. Every route carries a change of bias."""
+
+    name: str
+    in_reserve = False
+    """True if it is used only when asked for, in exact mode, or when no other route can carry the stack."""
+
+    @abstractmethod
+    def cost(self, layer: Layer, terms: Sequence[Term]) -> float | None:
+        """The share of the layer's time that these terms add, or None if it can't carry them.
+
+        It comes from shapes, so that a request always takes the same route. The terms may be on the meta device.
+        """
+
+    @abstractmethod
+    def build(self, layer: Layer, stack: Stack) -> Mount:
+        """Allocate all that the stack needs and change nothing: the previous request may still be on the layer."""
+
+    def max_rank(self, layer: Layer) -> int | None:
+        """The most ranks that it carries in all, if there is a limit."""
+        return None

@@ -1,0 +1,188 @@
+"""The branch route: the terms' output is added beside the layer. It works on any layer that is really called."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from loragraft.deltas import Diagonal, LowRank, Relative, Term
+from loragraft.routes.base import Mount, Route
+from loragraft.routes.intercept import Intercepting, Interceptor
+from loragraft.routes.stack import Held, Payload, Stack
+
+if TYPE_CHECKING:
+    from loragraft.layers.base import Layer
+
+PASS_COST = 0.07
+"""One more pass over a layer's activations, as a share of its time; measured on FLUX.1-size linears."""
+
+
+class Branch(Route):
+    name = "branch"
+
+    def __init__(self, in_reserve: bool = False) -> None:
+        self.in_reserve = in_reserve
+
+    def cost(self, layer: Layer, terms: Sequence[Term]) -> float | None:
+        relative = [term for term in terms if isinstance(term, Relative)]
+        if not all(_can_wrap(layer, term) for term in relative):
+            return None
+        low_rank = sum(isinstance(term, LowRank) for term in terms)
+        passes = len(terms) - low_rank + bool(low_rank)
+        whole = layer.size[0] * layer.size[1]
+        # A convolution has no product of its own for the other terms: their kernel is built, and run whole.
+        flops = sum(t.flops if layer.op == "linear" or isinstance(t, LowRank | Relative) else whole for t in terms)
+        return flops / whole + PASS_COST * passes + _extra_forwards(relative)
+
+    def build(self, layer: Layer, stack: Stack) -> Mount:
+        kinds = {"linear": LinearBranch, "conv": ConvBranch, "conv_transpose": TransposedConvBranch}
+        payload = Payload(stack, layer.device, layer.dtype)
+        return Intercepting(layer.module, kinds.get(layer.op, EmbeddingBranch)(layer, payload, stack))
+
+
+def _can_wrap(layer: Layer, term: Relative) -> bool:
+    """Whether both sides of the term can act on the layer's activations."""
+    if layer.op != "conv" or term.right is None:
+        return layer.op in ("linear", "conv")
+    if not isinstance(term.right, Diagonal) or layer.module.groups != 1:
+        return False
+    gains = term.right.values.view(layer.shape[1], -1)
+    return gains.is_meta or bool((gains == gains[:, :1]).all())
+
+
+def _extra_forwards(terms: Sequence[Relative]) -> int:
+    """Input-side terms ride on the layer's one forward, unless an output-side term needs its result without them."""
+    left_only, right_only = any(t.right is None for t in terms), any(t.left is None for t in terms)
+    return sum(t.left is not None and t.right is not None for t in terms) + (left_only and right_only)
+
+
+class LinearBranch(Interceptor):
+    def __init__(self, layer: Layer, payload: Payload, stack: Stack) -> None:
+        self.payload = payload
+        relative = any(isinstance(term, Relative) for term in stack.others)
+        self.base_bias = layer.bias() if relative else None
+
+    def __call__(self, call: Callable[..., Any], module: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+        held = self.payload.on(x.device, x.dtype)
+        if any(isinstance(term, Relative) for term in held.terms):
+            y = self.run_relative(lambda rows: call(rows, *args, **kwargs), x, held)
+        else:
+            y = writable(call(x, *args, **kwargs))
+        y = self.add_terms(module, x, y, held)
+        return y if held.biases is None else self.channels_first(self.channels_last(y).add_(held.bias()))
+
+    def add_terms(self, module: Any, x: Tensor, y: Tensor, held: Held) -> Tensor:
+        if held.up is not None and held.down is not None:
+            hidden = functional.linear(x, held.down).mul_(held.ranks)
+            if y.dtype == hidden.dtype == held.up.dtype and y.is_contiguous() and not y.requires_grad:
+                y.view(-1, y.shape[-1]).addmm_(hidden.reshape(-1, hidden.shape[-1]), held.up.T)
+            else:
+                y = y.add_(functional.linear(hidden, held.up))
+        for index, term in enumerate(held.terms):
+            if not isinstance(term, Relative):
+                y = y.addcmul_(term.product(x), held.weights[index])
+        return y
+
+    def run_relative(self, forward: Callable[[Tensor], Tensor], x: Tensor, held: Held) -> Tensor:
+        """The layer's output with every left · W · right added."""
+        terms = [(term, held.weights[index]) for index, term in enumerate(held.terms) if isinstance(term, Relative)]
+        shifted = x
+        for term, weight in terms:
+            if term.left is None and term.right is not None:
+                shifted = torch.addcmul(shifted, self.on_input(term.right, x), weight)
+        y = self.channels_last(forward(shifted))
+        plain = None
+        if any(term.right is None for term, _ in terms):
+            plain = self.without_bias(y if shifted is x else self.channels_last(forward(x)))
+        for term, weight in terms:
+            if term.left is not None and term.right is not None:
+                turned = self.without_bias(self.channels_last(forward(self.on_input(term.right, x))))
+                y = torch.addcmul(y, term.left.apply(turned), weight)
+            elif term.left is not None and plain is not None:
+                y = torch.addcmul(y, term.left.apply(plain), weight)
+        return writable(self.channels_first(y))
+
+    def without_bias(self, y: Tensor) -> Tensor:
+        return y if self.base_bias is None else y - self.base_bias.to(y.device, y.dtype)
+
+    def on_input(self, right: Term, x: Tensor) -> Tensor:
+        return right.apply(x)
+
+    def channels_last(self, y: Tensor) -> Tensor:
+        return y
+
+    def channels_first(self, y: Tensor) -> Tensor:
+        return y
+
+
+class ConvBranch(LinearBranch):
+    def __init__(self, layer: Layer, payload: Payload, stack: Stack) -> None:
+        super().__init__(layer, payload, stack)
+        self.shape = layer.shape
+        self.channels = 1 - len(layer.shape)
+
+    def add_terms(self, module: Any, x: Tensor, y: Tensor, held: Held) -> Tensor:
+        if held.up is not None and held.down is not None:
+            groups, points = module.groups, (1,) * (len(self.shape) - 2)
+            down = held.down.view(-1, *self.shape[1:])
+            hidden = module._conv_forward(x, down if groups == 1 else down.repeat(groups, 1, *points), None)
+            hidden = hidden.mul_(held.ranks.repeat(groups).view(-1, *points))
+            convolve = (functional.conv1d, functional.conv2d, functional.conv3d)[len(points) - 1]
+            y = y.add_(convolve(hidden, held.up.view(*held.up.shape, *points), groups=groups))
+        for index, term in enumerate(held.terms):
+            if not isinstance(term, Relative):
+                kernel = term.matrix(x.dtype).reshape(self.shape)
+                y = y.addcmul_(module._conv_forward(x, kernel, None), held.weights[index])
+        return y
+
+    def on_input(self, right: Term, x: Tensor) -> Tensor:
+        gains = right.apply(x.new_ones(right.shape[1])).view(self.shape[1], -1)[:, 0]
+        return self.channels_first(self.channels_last(x) * gains)
+
+    def channels_last(self, y: Tensor) -> Tensor:
+        return y.movedim(self.channels, -1)
+
+    def channels_first(self, y: Tensor) -> Tensor:
+        return y.movedim(-1, self.channels)
+
+
+class TransposedConvBranch(ConvBranch):
+    def add_terms(self, module: Any, x: Tensor, y: Tensor, held: Held) -> Tensor:
+        dims = len(self.shape) - 2
+        strides = module.stride, module.padding, module.kernel_size, dims, module.dilation
+        padding = module._output_padding(x, list(y.shape[-dims:]), *strides)
+        convolve = (functional.conv_transpose1d, functional.conv_transpose2d, functional.conv_transpose3d)[dims - 1]
+        kernel = summed(held).to(x.dtype).reshape(self.shape)
+        return y.add_(convolve(x, kernel, None, module.stride, module.padding, padding, module.groups, module.dilation))
+
+
+class EmbeddingBranch(LinearBranch):
+    def __call__(self, call: Callable[..., Any], module: Any, ids: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+        y = writable(call(ids, *args, **kwargs))
+        held = self.payload.on(y.device, y.dtype)
+        scale = getattr(module, "scalar_embed_scale", 1.0)  # SDNQ multiplies the looked-up rows by it
+        if held.up is not None and held.down is not None:
+            y = y.add_(functional.embedding(ids, held.up).mul_(held.ranks) @ held.down, alpha=scale)
+        for index, term in enumerate(held.terms):
+            rows = term.select(ids.flatten()).matrix(y.dtype).reshape(y.shape)
+            y = y.addcmul_(rows, held.weights[index], value=scale)
+        return y
+
+
+def summed(held: Held) -> Tensor:
+    """The whole ΔW in float32, for a stack with at least one term and no relative one."""
+    matrices = [term.matrix(torch.float32) * held.weights[index] for index, term in enumerate(held.terms)]
+    if held.up is not None and held.down is not None:
+        matrices.append((held.up * held.ranks) @ held.down.float())
+    return sum(matrices[1:], matrices[0])
+
+
+def writable(y: Tensor) -> Tensor:
+    """Some quantized layers return an inference tensor, which can't be changed in place outside inference mode."""
+    if torch.compiler.is_compiling() or not y.is_inference() or torch.is_inference_mode_enabled():
+        return y
+    return y.clone()

@@ -1,0 +1,60 @@
+"""The branch of a float weight that has no product to add to: a norm's, a loose table's, or one read by its parent.
+
+For the length of each call the module sees the weight plus its change. The stored parameter is never written.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from loragraft.deltas import Relative, Term
+from loragraft.routes.base import Mount, Route
+from loragraft.routes.branch import summed
+from loragraft.routes.intercept import Intercepting, Interceptor
+from loragraft.routes.stack import Payload, Stack
+
+if TYPE_CHECKING:
+    from loragraft.layers.base import Layer
+
+
+class Override(Route):
+    """`path` leads from the module that is called, `layer.caller`, to the one that holds the named parameters."""
+
+    name = "branch"
+
+    def __init__(self, path: str, weight: str, bias: str | None) -> None:
+        self.path, self.weight, self.bias = path, weight, bias
+
+    def cost(self, layer: Layer, terms: Sequence[Term]) -> float | None:
+        return None if any(isinstance(term, Relative) for term in terms) else 0.0
+
+    def build(self, layer: Layer, stack: Stack) -> Mount:
+        return Intercepting(layer.caller, _Swap(self, Payload(stack, layer.device, torch.float32)))
+
+
+class _Swap(Interceptor):
+    depth = 1
+
+    def __init__(self, route: Override, payload: Payload) -> None:
+        self.route, self.payload = route, payload
+
+    def __call__(self, call: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        parameters = module.get_submodule(self.route.path)._parameters
+        weight = parameters[self.route.weight]
+        held = self.payload.on(weight.device, torch.float32)
+        changed: dict[str, Tensor] = {}
+        if held.terms or held.up is not None:
+            changed[self.route.weight] = (weight + summed(held).reshape(weight.shape)).to(weight.dtype)
+        if self.route.bias is not None and (change := held.bias()) is not None:
+            bias = parameters[self.route.bias]
+            changed[self.route.bias] = change.to(weight.dtype) if bias is None else (bias + change).to(bias.dtype)
+        kept = {name: parameters[name] for name in changed}
+        try:
+            parameters.update(changed)
+            return call(*args, **kwargs)
+        finally:
+            parameters.update(kept)
