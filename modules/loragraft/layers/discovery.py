@@ -45,15 +45,18 @@ class Model:
     `pipeline` is the pipeline's class name, or None for a bare module.
     """
 
-    def __init__(self, model: Any, device: torch.device | None = None) -> None:
-        roots = components_of(model)
-        self.pipeline = None if isinstance(model, nn.Module) else type(model).__name__
+    def __init__(
+        self, roots: Mapping[str, nn.Module], pipeline: str | None = None, device: torch.device | None = None
+    ) -> None:
+        self.pipeline, self.device = pipeline, device
         self.layers: list[Layer] = []
         self.components: dict[str, Component] = {}
         self._roots = {name: weakref.ref(root) for name, root in roots.items()}
         self._structure = _structure(roots)
+        self._samples: list[Layer] = []
         for name, root in roots.items():
             self._add(name, root, device)
+        self.names = tuple((part.name, site) for part in self.components.values() for site in part.sites)
 
     @property
     def roots(self) -> dict[str, nn.Module]:
@@ -65,11 +68,13 @@ class Model:
         """The components that run on every step; all of them if none is known as such."""
         return [name for name in DENOISERS if name in self._roots] or list(self._roots)
 
-    def describes(self, roots: Mapping[str, nn.Module], thoroughly: bool) -> bool:
-        """Whether these are still its components and, `thoroughly`, whether no module in them was replaced."""
-        if roots.keys() != self._roots.keys() or any(self._roots[name]() is not roots[name] for name in roots):
-            return False
-        return not thoroughly or _structure(roots) == self._structure
+    def describes(self, roots: Mapping[str, nn.Module]) -> bool:
+        """Whether these are still its components, with no module in them replaced."""
+        return list(roots) == list(self._roots) and _structure(roots) == self._structure
+
+    def placement(self) -> tuple[tuple[torch.device, torch.dtype], ...]:
+        """Where, and in what, each component runs. Plans depend on it."""
+        return tuple((layer.device, layer.dtype) for layer in self._samples)
 
     def _add(self, component: str, root: nn.Module, device: torch.device | None) -> None:
         top = Spot(component, "", (weakref.ref(root),), device)
@@ -90,6 +95,7 @@ class Model:
         config = getattr(root, "config", {})
         config = dict(config) if isinstance(config, Mapping) else dict(vars(config))
         self.layers += layers
+        self._samples += sorted(layers, key=lambda layer: not layer.quantized)[:1]
         self.components[component] = Component(component, type(root).__name__, config, sites)
 
 
@@ -123,10 +129,20 @@ def _walk(module: nn.Module, spot: Spot, seen: dict[int, str], aliases: list[tup
     for name, child in module._modules.items():
         if child is not None and weakref.ref(child := _unwrapped(child)) not in spot.lineage:
             path = f"{spot.name}.{name}" if spot.name else name
-            yield from _walk(child, replace(spot, name=path, lineage=(weakref.ref(child), *spot.lineage)), seen, aliases)
+            yield from _walk(
+                child, replace(spot, name=path, lineage=(weakref.ref(child), *spot.lineage)), seen, aliases
+            )
 
 
-def _structure(roots: Mapping[str, nn.Module]) -> list[tuple[weakref.ref[nn.Module], type, type]]:
-    """Quantizing replaces a module, its class or its weight's class."""
-    modules = (module for root in roots.values() for module in root.modules())
-    return [(weakref.ref(module), type(module), type(module._parameters.get("weight"))) for module in modules]
+def _structure(roots: Mapping[str, nn.Module]) -> list[object]:
+    """Quantizing replaces a module, its class or its weight's class. Every request checks this, so it is kept quick."""
+    found: list[object] = []
+    pending: list[nn.Module | None] = list(roots.values())
+    seen = {id(None)}
+    for module in pending:
+        if id(module) not in seen:
+            seen.add(id(module))
+            state = vars(module)
+            found += (weakref.ref(module), type(module), type(state["_parameters"].get("weight")))
+            pending += state["_modules"].values()
+    return found

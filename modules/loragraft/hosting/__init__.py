@@ -1,0 +1,1 @@
+"""From a request to a changed model: read, plan, compress, mount, report."""

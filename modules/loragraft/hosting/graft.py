@@ -1,0 +1,230 @@
+"""The Graft: a model that hosts adapters."""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from loragraft.calibration import Calibration, Calibrator
+from loragraft.hosting.cache import Cache
+from loragraft.hosting.layout import lay_out
+from loragraft.hosting.mounting import Mounted, or_undo
+from loragraft.hosting.prepare import Prepared, outline, prepare
+from loragraft.hosting.report import Report
+from loragraft.hosting.request import Entry, parse, unmatched
+from loragraft.hosting.standing import Standing, rows_of, slots_of
+from loragraft.layers.discovery import Model, components_of
+from loragraft.settings import Settings, Use
+
+log = logging.getLogger("loragraft")
+
+StrPath = str | os.PathLike[str]
+Progress = Callable[[int, int], None]
+
+_grafts: weakref.WeakKeyDictionary[nn.Module, Graft] = weakref.WeakKeyDictionary()
+"""By denoiser. It keeps a graft alive, and capturing, for as long as its model lives."""
+
+
+class Graft:
+    """Made by `loragraft.attach`. It holds the model weakly, and lets go of everything when the model is freed.
+
+    `device` is for a host that offloads in a way of its own, and knows where the model runs.
+    """
+
+    def __init__(self, model: Any, settings: Settings, device: torch.device | None = None) -> None:
+        roots = components_of(model)
+        self._owner = weakref.ref(model)
+        self._settings = settings
+        self._lock = threading.RLock()
+        self._cache = Cache()
+        self._standing = Standing()
+        self._detached = False
+        self.request: Sequence[Entry] = ()
+        self.model = Model(roots, None if isinstance(model, nn.Module) else type(model).__name__, device)
+        self._claim(roots)
+        self.calibrator = Calibrator(self.model, settings)
+
+    @property
+    def settings(self) -> Settings:
+        """Assign to change them. Hosting follows at the next `apply`."""
+        return self._settings
+
+    @settings.setter
+    def settings(self, settings: Settings) -> None:
+        with self._lock:
+            if settings != self._settings and not self._detached:
+                self.calibrator.configure(settings)
+            self._settings = settings
+
+    def apply(self, request: Mapping[Any, float | Use]) -> Report:
+        """Replace the previous request with {path: strength}. After any error, the previous request still stands."""
+        started = time.perf_counter()
+        with self._working():
+            entries = parse(request)
+            calibration = self._calibration()
+            try:
+                prepared = [self._prepared(entry, calibration) for entry in entries]
+                fresh = [each not in self._standing.prepared for each in prepared]
+                strengths = [s for e, p in zip(entries, prepared, strict=True) for s in e.strengths(p.names)]
+                notices = [self._notices(*pair) for pair in zip(entries, prepared, strict=True)]
+                self._host(entries, prepared, strengths, calibration)
+            finally:
+                self._cache.trim(self._standing.prepared)
+            for is_fresh, said in zip(fresh, notices, strict=True):
+                if is_fresh and said:
+                    log.warning("%s", "; ".join(said))
+            return Report(
+                self._standing.rows,
+                strengths,
+                [(entry.label, each.seconds, each.skipped) for entry, each in zip(entries, prepared, strict=True)],
+                [notice for said in notices for notice in said],
+                None if calibration is None else calibration.id,
+                time.perf_counter() - started,
+            )
+
+    def inspect(self, path: StrPath) -> Report:
+        """What `apply` would do with a file, from its header. It changes nothing, and works on a meta-device model."""
+        with self._working():
+            entry = Entry(os.fspath(path), Use())
+            sketch = outline(entry, self.model, self._settings)
+            strengths = entry.strengths(sketch.names)
+            loads = lay_out(slots_of([sketch], strengths), [entry.label], self._settings, None)
+            sources = [(entry.label, 0.0, sketch.skipped)]
+            return Report(rows_of(loads, [entry]), strengths, sources, self._notices(entry, sketch))
+
+    @contextmanager
+    def calibrating(self) -> Iterator[None]:
+        """Capture from every row of the forwards made within, and store the result on exit."""
+        with self._working():
+            calibrator = self.calibrator
+        with calibrator.calibrating():
+            yield
+
+    def export(self, path: StrPath, overwrite: bool = False, **options: Any) -> Report:
+        """Write the current request as one plain LoRA file."""
+        from loragraft.hosting.export import export
+
+        with self._working():
+            return export(self, path, overwrite=overwrite, **options)
+
+    def restore(self, reference: Any, path: StrPath, rank: int = 64, **options: Any) -> Report:
+        """Write a LoRA that undoes quantization error against `reference`, the float model or its checkpoint."""
+        from loragraft.hosting.restore import restore
+
+        with self._working():
+            return restore(self, reference, path, rank=rank, **options)
+
+    def detach(self) -> None:
+        """Remove all adapters and stop capturing. No trace is left on the model."""
+        with self._lock, torch.inference_mode(False), torch.no_grad():
+            if self._detached:
+                return
+            self._swap(Standing(), ())
+            self._cache = Cache()
+            self.calibrator.close()
+            self._disclaim()
+            self._detached = True
+
+    def _host(
+        self,
+        entries: Sequence[Entry],
+        prepared: Sequence[Prepared],
+        strengths: Sequence[float],
+        calibration: Calibration | None,
+    ) -> None:
+        standing, labels = self._standing, [entry.label for entry in entries]
+        weighted = None if calibration is None else (calibration.id, self._settings.calibration)
+        shape = tuple(labels), tuple(prepared), tuple(map(bool, strengths)), weighted
+        if shape == standing.shape:
+            if (before := standing.mounted.strengths.values) != strengths:
+                or_undo(lambda: standing.mounted.restrength(strengths), lambda: standing.mounted.restrength(before))
+            self.request = entries
+            return
+        loads = lay_out(slots_of(prepared, strengths), labels, self._settings, calibration)
+        self._swap(Standing(shape, prepared, rows_of(loads, entries), Mounted(loads, strengths)), entries)
+
+    def _swap(self, new: Standing, entries: Sequence[Entry]) -> None:
+        old, before = self._standing, self.request
+
+        def go(to: Standing, leaving: Standing, request: Sequence[Entry]) -> None:
+            to.mounted.replace(leaving.mounted)
+            self._standing, self.request = to, request
+
+        or_undo(lambda: go(new, old, entries), lambda: go(old, new, before))
+
+    def _prepared(self, entry: Entry, calibration: Calibration | None) -> Prepared:
+        settings, use = self._settings, entry.use
+        plan = settings.mode, settings.route, settings.rank, self.model.placement()
+        key = entry.stamp(), use.component, use.max_rank, plan
+        weighted = None if calibration is None else (calibration.id, settings.calibration)
+        if (prepared := self._cache.get(key, weighted)) is None:
+            prepared = prepare(entry, self.model, settings, calibration)
+            self._cache.put(key, weighted, prepared)
+        return prepared
+
+    def _calibration(self) -> Calibration | None:
+        return None if self._settings.calibration == "off" else self.calibrator.current()
+
+    def _notices(self, entry: Entry, prepared: Prepared) -> list[str]:
+        said = list(prepared.warnings)
+        if prepared.skipped:
+            key, reason = prepared.skipped[0]
+            said.append(f"{len(prepared.skipped)} keys are not used, such as {key!r}: {reason}")
+        if entry.use.blocks and (patterns := unmatched(self.model.names, tuple(entry.use.blocks))):
+            said.append(f"the model has no block {', '.join(map(repr, patterns))}")
+        return [f"{entry.path.name!r}: {text}" for text in said]
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        """One piece of work at a time, on the model as it is now, whatever modes the caller is in."""
+        with self._lock, torch.inference_mode(False), torch.no_grad(), _no_autocast():
+            if self._detached:
+                raise RuntimeError("this graft is detached, or its model was unloaded; attach again")
+            self._follow()
+            yield
+
+    def _follow(self) -> None:
+        """Look at the model anew if a component or a layer was replaced."""
+        owner = self._owner()  # a pipeline is often rebuilt around the same components
+        roots = self.model.roots if owner is None else components_of(owner)
+        if not self.model.describes(roots):
+            model = Model(roots, self.model.pipeline, self.model.device)
+            self.calibrator.close()
+            self.calibrator = Calibrator(model, self._settings)
+            self._disclaim()
+            self.model, self._cache = model, Cache()
+            self._claim(roots)
+
+    def _claim(self, roots: Mapping[str, nn.Module]) -> None:
+        denoiser = roots[self.model.denoisers[0]]
+        if (earlier := _grafts.get(denoiser)) is not None:
+            earlier.detach()
+        _grafts[denoiser] = self
+        self._on_unload = weakref.finalize(denoiser, self._unloaded)
+        self._on_unload.atexit = False
+
+    def _disclaim(self) -> None:
+        if (claim := self._on_unload.detach()) is not None:
+            _grafts.pop(claim[0], None)
+
+    def _unloaded(self) -> None:
+        """Other components, such as a shared text encoder, may live on. They must not keep our adapters."""
+        if self._owner() is None:
+            self.detach()
+
+
+@contextmanager
+def _no_autocast() -> Iterator[None]:
+    accelerator = torch.accelerator.current_accelerator()
+    kind = accelerator.type if accelerator is not None and torch.is_autocast_enabled(accelerator.type) else "cpu"
+    with torch.autocast(kind, enabled=False):
+        yield

@@ -1,0 +1,68 @@
+"""Which terms stay exact, and which route carries a layer. It looks at shapes only, never at a clock."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from loragraft.deltas import Dense, Index, LowRank, Relative, Term
+from loragraft.layers.base import Layer
+from loragraft.routes.base import Route
+from loragraft.settings import Settings
+
+AFFORDABLE = 0.25
+"""The share of a layer's time that an exact term may add."""
+
+
+class Planner:
+    """For one layer. `rows` is where the terms that it is asked about will sit in the layer."""
+
+    def __init__(self, layer: Layer, settings: Settings, rows: Index = None) -> None:
+        self.layer, self.mode, self.rows = layer, settings.mode, rows
+        self.routes = layer.routes
+        asked = [route for route in self.routes if route.name == settings.route]
+        usable = asked and self._cheapest(asked, [stand_in(layer.size, 1)])
+        self.preferred = asked if usable else [route for route in self.routes if not route.in_reserve]
+
+    def route(self, terms: Sequence[Term]) -> Route | None:
+        """The route for the layer's whole stack, whose terms are already in the layer's layout."""
+        found = self._cheapest(self.preferred, terms) or self._cheapest(self.routes, terms)
+        return None if found is None else found[1]
+
+    def carries(self, term: Term) -> bool:
+        return self._cheapest(self.routes, [self._placed(term)]) is not None
+
+    def prefers(self, term: Term) -> bool:
+        """Whether the route that a compressed adapter would take also carries this term."""
+        return self._cheapest(self.preferred, [self._placed(term)]) is not None
+
+    def keeps(self, term: Term, rank: int) -> bool:
+        """Whether the term is hosted as it is, rather than compressed to `rank`."""
+        if self.mode == "exact" or (isinstance(term, Relative) and term.is_gain):
+            return self.carries(term)
+        if isinstance(term, LowRank):
+            return (self.mode == "auto" or term.rank <= rank) and self.carries(term)
+        compressed = stand_in(term.shape, min(rank, *term.shape))
+        if self.mode == "svd" or (isinstance(term, Dense) and term.flops > compressed.flops):
+            return False
+        if (exact := self._cheapest(self.preferred, [self._placed(term)])) is None:
+            return False
+        # Compression that saves no time is no use.
+        saved = self._cheapest(self.preferred, [stand_in(self.layer.size, compressed.rank)])
+        return exact[0] <= AFFORDABLE or (saved is not None and exact[0] <= saved[0])
+
+    def max_rank(self) -> int | None:
+        return max(filter(None, (route.max_rank(self.layer) for route in self.routes)), default=None)
+
+    def _placed(self, term: Term) -> Term:
+        return term.place(self.layer.size, self.rows)
+
+    def _cheapest(self, routes: Iterable[Route], terms: Sequence[Term]) -> tuple[float, Route] | None:
+        costs = [(cost, route) for route in routes if (cost := route.cost(self.layer, terms)) is not None]
+        return min(costs, key=lambda pair: pair[0], default=None)
+
+
+def stand_in(shape: tuple[int, int], rank: int) -> LowRank:
+    """Factors without values, to ask a route what they would cost."""
+    return LowRank(torch.empty(shape[0], rank, device="meta"), torch.empty(rank, shape[1], device="meta"))

@@ -1,0 +1,87 @@
+"""Control LoRAs, which widen an input layer. The base weight has zero columns there, and is never touched."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.nn import functional
+
+from loragraft.deltas import Delta, Dense, Site, Term
+from loragraft.errors import AdapterError
+from loragraft.layers.base import Layer
+from loragraft.layers.discovery import Model
+from loragraft.routes.branch import writable
+from loragraft.routes.intercept import Intercepting, Interceptor
+from loragraft.routes.stack import Payload, Stack
+from loragraft.routes.strengths import Strengths
+
+
+def split(delta: Delta, site: Site, model: Model, label: str) -> tuple[Delta, tuple[Term, ...]]:
+    """The part of a delta that fits its site, and its columns past the site's input."""
+    width = site.size[1]
+    wide = [term for term in delta.terms if term.shape[1] > width]
+    if not wide:
+        return delta, ()
+    if site.op != "linear" or not _feeds_control(model.pipeline):
+        raise AdapterError(
+            f"{label}: this control LoRA widens {site.name} from {width} to {wide[0].shape[1]} inputs, "
+            f"which {model.pipeline or 'the model'} doesn't feed; load the model in a control pipeline"
+        )
+    narrow = tuple(term.select(cols=slice(width)) if term in wide else term for term in delta.terms)
+    return Delta(narrow, delta.bias), tuple(term.select(cols=slice(width, None)) for term in wide)
+
+
+def _feeds_control(pipeline: str | None) -> bool:
+    """Whoever calls a bare module feeds it themselves."""
+    return pipeline is None or "Control" in pipeline.replace("ControlNet", "") or "Fill" in pipeline
+
+
+def extra_stack(extras: Sequence[tuple[Term, int]], strengths: Strengths) -> Stack:
+    """The extra columns of all adapters on a layer, each padded to the widest. Input layers are small."""
+    width = max(term.shape[1] for term, _ in extras)
+    padded = [(Dense(functional.pad(term.dense(), (0, width - term.shape[1]))), slot) for term, slot in extras]
+    return Stack([(Delta((term,)), slot) for term, slot in padded], strengths)
+
+
+class Widening(Intercepting):
+    """Also shows the new width where pipelines look for it."""
+
+    def __init__(self, layer: Layer, stack: Stack) -> None:
+        self.narrow = layer.size[1]
+        self.wide = self.narrow + stack.others[0].shape[1]
+        payload = Payload(stack, layer.device, layer.dtype)
+        super().__init__(layer.module, _Widen(payload, self.narrow, self.wide))
+        self._root = weakref.ref(layer.lineage[-1])
+
+    def install(self) -> None:
+        super().install()
+        self._show(self.narrow, self.wide)
+
+    def remove(self) -> None:
+        super().remove()
+        self._show(self.wide, self.narrow)
+
+    def _show(self, old: int, new: int) -> None:
+        # Only the config's attribute changes, not its item: a model saved meanwhile has the width of its weights.
+        for owner, name in ((self._module(), "in_features"), (getattr(self._root(), "config", None), "in_channels")):
+            if getattr(owner, name, None) == old:
+                vars(owner)[name] = new
+
+
+class _Widen(Interceptor):
+    depth = -1  # outside capture, which knows the layer by its own width
+
+    def __init__(self, payload: Payload, narrow: int, wide: int) -> None:
+        self.payload, self.narrow, self.wide = payload, narrow, wide
+
+    def __call__(self, call: Callable[..., Any], module: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+        if x.shape[-1] != self.wide:
+            raise ValueError(f"a control LoRA is on, so the input needs {self.wide} channels, not {x.shape[-1]}")
+        held = self.payload.on(x.device, x.dtype)
+        y = writable(call(x[..., : self.narrow].contiguous(), *args, **kwargs))
+        for index, term in enumerate(held.terms):
+            y = y.addcmul_(term.product(x[..., self.narrow :]), held.weights[index])
+        return y
