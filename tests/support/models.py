@@ -67,3 +67,16 @@ def snapshot(model):
         for name, module in model.named_modules()
     }
     return tensors, modules
+
+
+@torch.no_grad()
+def changes(model, names, act):
+    """What `act` adds to each named linear, as a dense matrix read off its forward."""
+    layers = {name: model.get_submodule(name) for name in names}
+
+    def probe():
+        return {name: layer(torch.eye(layer.in_features)).T for name, layer in layers.items()}
+
+    before = probe()
+    act()
+    return {name: after - before[name] for name, after in probe().items()}

@@ -75,7 +75,9 @@ class Kronecker(Term):
         return _kron(self.w1.to(dtype), self.block.dense(dtype))
 
     def transposed(self) -> Kronecker:
-        return Kronecker(self.w1.T, self.w2.T if isinstance(self.w2, Tensor) else self.w2.transposed(), scale=self.scale)
+        return Kronecker(
+            self.w1.T, self.w2.T if isinstance(self.w2, Tensor) else self.w2.transposed(), scale=self.scale
+        )
 
     def as_low_rank(self) -> LowRank:
         outer, inner = Dense(self.w1).as_low_rank(), self.block.as_low_rank()

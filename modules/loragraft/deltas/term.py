@@ -105,7 +105,7 @@ class Term(ABC):
             elif isinstance(part, Tensor) and part.is_floating_point() and part.numel():
                 width = part.shape[-1] if part.ndim > 1 else 1
                 size = 2.0 ** math.frexp(float(part.abs().max()) * math.sqrt(width))[1]  # a power of 2 rounds nothing
-                changed[name], scale = (part.float() / size).half(), scale * size
+                changed[name], scale = part / size, scale * size
         return replace(self, scale=scale, **changed)
 
     def map(self: T, change: Callable[[Tensor], Tensor]) -> T:

@@ -23,13 +23,14 @@ class Mounted:
             if extra := [(term, slot.index) for slot in load.slots for term in slot.piece.extra]:
                 extras.append((load.layer, extra_stack(extra, self.strengths)))
         self.strengths.set(values)
-        self.mounts: list[Mount] = [load.route.build(load.layer, stack) for load, stack in stacks]
+        self.mounts: list[Mount] = [load.layer.escort() for load in loads if load.layer.escort is not None]
+        self.mounts += [load.route.build(load.layer, stack) for load, stack in stacks]
         self.mounts += [Widening(layer, stack) for layer, stack in extras]
         self._baked = [mount for mount in self.mounts if mount.bakes_strength]
 
     def replace(self, old: Mounted) -> None:
         """Take `old` off and go on. It is safe in any state, so `old.replace(self)` undoes a part of it too."""
-        for mount in old.mounts:
+        for mount in reversed(old.mounts):
             mount.remove()
         for mount in self.mounts:
             mount.install()

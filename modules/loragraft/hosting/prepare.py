@@ -21,7 +21,7 @@ from loragraft.hosting import widening
 from loragraft.hosting.compression import Compressed, Job, compress
 from loragraft.hosting.planner import Planner, stand_in
 from loragraft.hosting.request import Entry, Name
-from loragraft.layers.base import Layer
+from loragraft.layers.base import Layer, Part
 from loragraft.layers.discovery import LayerSite, Model
 from loragraft.settings import Settings
 
@@ -118,11 +118,13 @@ def _plan(
         meta = _is_meta(whole)
         base = cache(lambda site=site, meta=meta: torch.empty(site.size, device="meta") if meta else site.weight())
         for index, (layer, part) in enumerate(cast(LayerSite, site).holders):
-            delta = whole if part.cols is None else whole.select(None, part.cols, base)
-            weight = _columns(base, part.cols)
+            if not layer.routes:
+                raise AdapterError(f"{entry.label}: {layer.key} can't take an adapter: {layer.refusal}")
+            delta = whole if part.cut is None else whole.select(part.span, part.cols, base)
+            weight = _cut(base, part)
             planner = Planner(layer, settings, part.rows)
             kept, rest = _divide(delta.terms, planner, weight, rank, f"{entry.label}: {layer.key}")
-            bias = None if index or delta.bias is None else _resting(delta.bias)
+            bias = None if (index and part.cols) or delta.bias is None else _resting(delta.bias)
             exact = Delta(_at_rest(kept, layer), bias)
             pieces.append(Piece(site.name, layer, part.rows, exact, _at_rest(extra, layer)))
             if rest:
@@ -155,8 +157,8 @@ def _exact_form(term: Term, planner: Planner, where: str) -> Term:
     return term.as_low_rank()
 
 
-def _columns(weight: Callable[[], Tensor], cols: Index) -> Callable[[], Tensor]:
-    return lambda: take(weight(), cols, 1)
+def _cut(weight: Callable[[], Tensor], part: Part) -> Callable[[], Tensor]:
+    return lambda: take(take(weight(), part.span, 0), part.cols, 1)
 
 
 def _is_meta(delta: Delta) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from loragraft.deltas import Index
 from loragraft.layers import offload
-from loragraft.routes.base import Route
+from loragraft.routes.base import Mount, Route
 from loragraft.routes.branch import Branch
 
 COMPUTE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -35,15 +35,20 @@ class Spot:
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    """A weight that files name, or some of its columns, as held by a layer: layer[rows] = weight[:, cols].
+    """A weight that files name, or a cut of it, as held by a layer: layer[rows] = weight[span, cols].
 
-    `shape` is the whole named weight's. Where several layers hold columns of it, the first takes its bias.
+    `shape` is the whole named weight's. It is cut one way at most; if by columns, the first layer takes its bias.
     """
 
     name: str
     shape: tuple[int, ...]
     rows: Index = None
     cols: slice | None = None
+    span: slice | None = None
+
+    @property
+    def cut(self) -> slice | None:
+        return self.span or self.cols
 
 
 class Layer(ABC):
@@ -54,6 +59,10 @@ class Layer(ABC):
 
     kind: ClassVar[str]
     quantized: ClassVar[bool] = True
+    refusal = "it offers no way in"
+    """Why it has no routes, if it has none."""
+    escort: Callable[[], Mount] | None = None
+    """Makes a mount that must be on whenever anything of ours is on this layer, such as one that steers offloading."""
 
     def __init__(self, spot: Spot) -> None:
         self.spot = spot

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from loragraft.deltas import Component, Site
-from loragraft.deltas.axis import take
+from loragraft.deltas.axis import put, take
 from loragraft.layers.base import Layer, Part, Spot
 from loragraft.layers.kinds import FLAVOURS, KINDS
 from loragraft.layers.plain import ParameterLayer
@@ -29,13 +29,16 @@ class LayerSite(Site):
         self.takes_bias = layer.takes_bias
         self.holders = [(layer, part)]
 
+    def add(self, layer: Layer, part: Part) -> None:
+        self.holders = sorted([*self.holders, (layer, part)], key=lambda held: (held[1].cut or slice(0)).start or 0)
+
     def weight(self) -> Tensor:
-        holders = sorted(self.holders, key=lambda holder: (holder[1].cols or slice(0)).start or 0)
-        columns = [take(layer.weight(), part.rows, 0) for layer, part in holders]
-        return columns[0] if len(columns) == 1 else torch.cat(columns, 1)
+        cuts = [take(layer.weight(), part.rows, 0) for layer, part in self.holders]
+        return cuts[0] if len(cuts) == 1 else torch.cat(cuts, 0 if self.holders[0][1].span else 1)
 
     def bias(self) -> Tensor | None:
-        found = [take(bias, part.rows, 0) for layer, part in self.holders if (bias := layer.bias()) is not None]
+        biases = [(bias, part) for layer, part in self.holders if (bias := layer.bias()) is not None]
+        found = [put(take(bias, part.rows, 0), part.span, 0, self.shape[0]) for bias, part in biases]
         return sum(found[1:], found[0]) if found else None
 
 
@@ -85,8 +88,8 @@ class Model:
         sites: dict[str, LayerSite] = {}
         for layer in layers:
             for part in layer.parts:
-                if part.cols is not None and part.name in sites:
-                    sites[part.name].holders.append((layer, part))
+                if part.cut is not None and part.name in sites:
+                    sites[part.name].add(layer, part)
                 else:
                     sites[part.name] = LayerSite(part.name, layer, part)
         for alias, name in aliases:

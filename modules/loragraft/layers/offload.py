@@ -40,12 +40,20 @@ def resident(lineage: Sequence[nn.Module]) -> Iterator[None]:
                 if getattr(hook, "offload", False) is True and (module is lineage[0] or hook.place_submodules):
                     hook.pre_forward(module)
                     undo.callback(hook.post_forward, module, None)
-        # Offloading to disk leaves uninitialised memory in resting weights.
-        group = next(filter(None, map(_offload_group, lineage)), None)
-        if getattr(group, "offload_to_disk_path", None) is not None:
-            group.onload_()  # type: ignore[union-attr]
-            undo.callback(group.offload_)  # type: ignore[union-attr]
+        if on_disk(lineage):
+            group = _nearest_group(lineage)
+            group.onload_()
+            undo.callback(group.offload_)
         yield
+
+
+def on_disk(lineage: Sequence[nn.Module]) -> bool:
+    """Group offloading to disk leaves uninitialised memory in resting weights."""
+    return getattr(_nearest_group(lineage), "offload_to_disk_path", None) is not None
+
+
+def _nearest_group(lineage: Sequence[nn.Module]) -> Any:
+    return next(filter(None, map(_offload_group, lineage)), None)
 
 
 def _accelerate_hooks(module: nn.Module) -> Sequence[Any]:

@@ -21,7 +21,7 @@ class Group(Protocol):
 
 
 class Mount(ABC):
-    """A stack, ready to go on its layer. `install` and `remove` allocate little, and can be called in any state."""
+    """A stack, ready to go on its layer. `install` and `remove` can be called in any state; only `install` may fail."""
 
     group: Group | None = None
     bakes_strength = False

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -51,15 +52,12 @@ def intercept(module: nn.Module, interceptor: Interceptor) -> None:
     state = vars(module)
     others = [other for other in state.get(_CHAIN, ()) if other is not interceptor]
     state[_CHAIN] = tuple(sorted([*others, interceptor], key=lambda each: each.depth))
-    holders = list(_holders(module))
-    if any(_is_method(holder[key], _forward) for holder, key in holders):
+    if _keeping(module, _forward):
         return
-    own = [(holder, key) for holder, key in holders if _is_method(holder[key], type(module).forward)]
-    if holders and not own:  # someone else's forward stands in for the module's own
-        own = [(state, "_old_forward" if "_old_forward" in state else "forward")]
-        state[_INNER] = state[own[0][1]]
-    for holder, key in own or [(state, "forward")]:
-        holder[key] = MethodType(_forward, module)
+    if (key := _foreign(module)) is not None:
+        state[_INNER] = state[key]
+    for holder, name in _keeping(module, type(module).forward) or [(state, key or "forward")]:
+        holder[name] = MethodType(_forward, module)
 
 
 def release(module: nn.Module, interceptor: Interceptor) -> None:
@@ -68,24 +66,41 @@ def release(module: nn.Module, interceptor: Interceptor) -> None:
     if chain := tuple(other for other in state.get(_CHAIN, ()) if other is not interceptor):
         state[_CHAIN] = chain
         return
-    for holder, key in list(_holders(module)):
-        if _is_method(holder[key], _forward):
-            if holder is state and key == "forward" and _INNER not in state:
-                del state[key]
-            else:
-                holder[key] = state.get(_INNER) or MethodType(type(module).forward, module)
+    for holder, key in _keeping(module, _forward):
+        if holder is state and key == "forward" and _INNER not in state:
+            del state[key]
+        else:
+            holder[key] = state.get(_INNER) or MethodType(type(module).forward, module)
     state.pop(_CHAIN, None)
     state.pop(_INNER, None)
 
 
+@contextmanager
+def paused(module: nn.Module) -> Iterator[None]:
+    """Within it, no interceptor runs on the module or below it."""
+    chains = [(state, state[_CHAIN]) for state in map(vars, module.modules()) if _CHAIN in state]
+    try:
+        for state, _ in chains:
+            state[_CHAIN] = ()
+        yield
+    finally:
+        for state, chain in chains:
+            state[_CHAIN] = chain
+
+
 def bare_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """The module's forward with no adapter, hook or offload around it."""
+    key = _foreign(module)
+    return _innermost(module, *args, **kwargs) if key is None else vars(module)[key](*args, **kwargs)
+
+
+def _innermost(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     inner = getattr(module, _INNER, None)
     return type(module).forward(module, *args, **kwargs) if inner is None else inner(*args, **kwargs)
 
 
 def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    call = partial(bare_forward, module)
+    call = partial(_innermost, module)
     for interceptor in getattr(module, _CHAIN, ())[::-1]:
         call = partial(interceptor.__call__, call, module)
     if not args and "input" in kwargs:  # torch's layers can be called so; interceptors take the input by position
@@ -93,15 +108,20 @@ def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return call(*args, **kwargs)
 
 
-def _holders(module: nn.Module) -> Iterator[tuple[dict[str, Any], str]]:
-    """Every place where a forward of this module is kept: by itself, by accelerate, by diffusers' hooks."""
+def _keeping(module: nn.Module, function: object) -> list[tuple[dict[str, Any], str]]:
+    """Every place that keeps this function as the module's forward: the module, accelerate, diffusers' hooks."""
     state = vars(module)
     references = getattr(state.get("_diffusers_hook"), "_fn_refs", ())
-    for holder in (state, *map(vars, references)):
-        for key in ("forward", "_old_forward", "original_forward"):
-            if holder.get(key) is not None:
-                yield holder, key
+    return [
+        (holder, key)
+        for holder in (state, *map(vars, references))
+        for key in ("forward", "_old_forward", "original_forward")
+        if getattr(holder.get(key), "__func__", None) is function
+    ]
 
 
-def _is_method(candidate: object, function: object) -> bool:
-    return getattr(candidate, "__func__", None) is function
+def _foreign(module: nn.Module) -> str | None:
+    """The attribute that holds someone else's forward, where one stands in for the module's own."""
+    if "forward" not in vars(module) or _keeping(module, type(module).forward) or _keeping(module, _forward):
+        return None
+    return "_old_forward" if "_old_forward" in vars(module) else "forward"
