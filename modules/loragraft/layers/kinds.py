@@ -7,12 +7,31 @@ from collections.abc import Callable, Sequence
 from torch import nn
 
 from loragraft.layers.base import Layer, Spot
+from loragraft.layers.bnb import Bnb4BitLayer, BnbInt8Layer
+from loragraft.layers.fp8 import CastLayer, ScaledLayer
+from loragraft.layers.gguf import GGUFLayer
+from loragraft.layers.gptqmodel import AWQLayer, GPTQLayer
+from loragraft.layers.higgs import HiggsLayer
 from loragraft.layers.plain import PlainLayer
+from loragraft.layers.quanto import QuantoLayer
 from loragraft.layers.sdnq import SDNQLayer
+from loragraft.layers.torchao import TorchAOLayer
+from loragraft.layers.unknown import UnknownLayer
 
 KINDS: tuple[type[Layer], ...] = (
     SDNQLayer,
+    GGUFLayer,
+    Bnb4BitLayer,
+    BnbInt8Layer,
+    TorchAOLayer,
+    QuantoLayer,
+    ScaledLayer,
+    CastLayer,
+    AWQLayer,
+    GPTQLayer,
+    HiggsLayer,
     PlainLayer,
+    UnknownLayer,
 )
 """The first match wins. Most quantized layers subclass a torch layer, so the plain one comes late."""
 

@@ -1,0 +1,91 @@
+"""Weights stored in fp8: cast around each call (diffusers' layerwise casting), or with a scale beside them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from loragraft.layers import offload
+from loragraft.layers.base import Layer
+from loragraft.layers.packed import plain_tensors
+from loragraft.layers.plain import STOCK, PlainLayer
+from loragraft.routes.base import Route
+from loragraft.routes.branch import Branch
+
+WEIGHT_SCALES = ("weight_scale_inv", "scale_weight", "weight_scale")
+"""transformers' FP8Linear; ComfyUI and musubi-tuner; diffusers' BFL layers and FBGEMM. Each multiplies the codes."""
+BESIDE_THE_WEIGHT = {"weight", "bias", "activation_scale", "scale_input", "input_scale", "input_scale_ub"}
+"""What leaves the weight as it is. A layer that holds anything else is of an unknown kind, and is probed."""
+
+
+class CastLayer(PlainLayer):
+    kind = "fp8-cast"
+    quantized = True
+
+    @classmethod
+    def matches(cls, module: Any) -> bool:
+        if not isinstance(module, STOCK):
+            return False
+        hook = _casting_hook(module)
+        return _is_fp8(hook.storage_dtype) if hook is not None else _other_tensors(module) == set()
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return getattr(_casting_hook(self.module), "compute_dtype", None) or super().dtype
+
+    @property
+    def routes(self) -> Sequence[Route]:
+        # Without the hook the layer casts for itself (ComfyUI's), and would round a weight that was swapped in.
+        return (Branch(),) if _casting_hook(self.module) is None else super().routes
+
+    def identity(self) -> Sequence[Tensor]:
+        (weight,) = plain_tensors(offload.stored(self.module, "weight"))
+        hook = _casting_hook(self.module)
+        return (weight if hook is None else weight.to(hook.storage_dtype),)  # a forward leaves it upcast until it ends
+
+
+class ScaledLayer(Layer):
+    kind = "fp8-scaled"
+
+    @classmethod
+    def matches(cls, module: Any) -> bool:
+        others = _other_tensors(module) if isinstance(module, STOCK) else None
+        if others is None or len(others) != 1 or (name := others.pop()) not in WEIGHT_SCALES:
+            return False
+        scale = getattr(module, name)
+        # MXFP8 also has a `weight_scale`, with its blocks in a kernel's order.
+        return name != "weight_scale" or scale.numel() in (1, len(module.weight))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return getattr(self.module, "compute_dtype", None) or super().dtype
+
+    def dequantize(self) -> Tensor:
+        module, (height, width) = self.module, self.size
+        scale = next(scale for name in WEIGHT_SCALES if (scale := getattr(module, name, None)) is not None)
+        scale = torch.atleast_1d(scale.to(self.device).float())
+        scale = scale.reshape(len(scale), -1)  # one for the tensor, for each row, or for each block
+        even = (height // scale.shape[0], width // scale.shape[1])
+        rows, cols = getattr(module, "block_size", None) or even
+        scale = scale.repeat_interleave(rows, 0)[:height].repeat_interleave(cols, 1)[:, :width]
+        return module.weight.to(self.device).float().reshape(self.size) * scale
+
+
+def _is_fp8(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize == 1
+
+
+def _casting_hook(module: Any) -> Any:
+    return getattr(vars(module).get("_diffusers_hook"), "hooks", {}).get("layerwise_casting")
+
+
+def _other_tensors(module: Any) -> set[str] | None:
+    """The names of what else makes up an fp8 weight; None if the weight is not plain fp8."""
+    weight = module._parameters.get("weight")
+    if type(weight) not in (torch.nn.Parameter, Tensor) or not _is_fp8(weight.dtype):
+        return None
+    held = {**vars(module), **module._parameters, **module._buffers, **module._modules}
+    return {name for name, value in held.items() if isinstance(value, Tensor | torch.nn.Module)} - BESIDE_THE_WEIGHT

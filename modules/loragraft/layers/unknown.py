@@ -1,0 +1,56 @@
+"""Any other module with `in_features` and `out_features`: a branch, and a probed weight if a family needs one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from loragraft.layers import offload
+from loragraft.layers.base import COMPUTE_DTYPES, Layer
+from loragraft.layers.packed import plain_tensors
+from loragraft.layers.plain import is_float
+from loragraft.layers.probe import probed_bias, probed_weight
+
+
+class UnknownLayer(Layer):
+    kind = "unknown"
+
+    @classmethod
+    def matches(cls, module: Any) -> bool:
+        sizes = (getattr(module, name, None) for name in ("in_features", "out_features"))
+        return all(isinstance(size, int) and size > 0 for size in sizes)
+
+    @property
+    def quantized(self) -> bool:  # type: ignore[override]
+        """A wrapper around float layers must not make a float model pass for a quantized one."""
+        tensors = [tensor for part in self.module.modules() for tensor in self._tensors(part) if tensor.ndim > 1]
+        return not tensors or not all(map(is_float, tensors))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        # Its own parameters come last: scales are often float32 whatever it computes in.
+        module = self.module
+        declared = (getattr(module, "compute_dtype", None), getattr(getattr(module, "bias", None), "dtype", None))
+        return next((dtype for dtype in declared if dtype in COMPUTE_DTYPES), None) or self.model_dtype or super().dtype
+
+    @property
+    def model_dtype(self) -> torch.dtype | None:
+        """That of the nearest float weight."""
+        nearby = (part._parameters.get("weight") for module in self.lineage for part in module.modules())
+        return next((weight.dtype for weight in nearby if is_float(weight)), None)
+
+    def dequantize(self) -> Tensor:
+        return probed_weight(self)
+
+    def bias(self) -> Tensor | None:
+        with offload.resident(self.lineage):
+            return probed_bias(self)
+
+    def identity(self) -> Sequence[Tensor]:
+        """Its largest tensor, which holds the codes."""
+        module = self.module
+        held = [offload.stored(module, name) for name in (*module._parameters, *module._buffers)]
+        return sorted((plain for tensor in held for plain in plain_tensors(tensor)), key=Tensor.numel)[-1:]
