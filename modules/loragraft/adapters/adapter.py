@@ -1,0 +1,102 @@
+"""An adapter file, resolved against a model."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from loragraft.adapters import dialects
+from loragraft.adapters.binding import Binding, bind
+from loragraft.adapters.building import Builder
+from loragraft.adapters.components import Components
+from loragraft.adapters.contents import Contents
+from loragraft.adapters.families import Misfit, diff
+from loragraft.adapters.header import refusal
+from loragraft.adapters.summary import family_names, notes
+from loragraft.adapters.target import Span
+from loragraft.adapters.tensors import Outlines, Tensors
+from loragraft.deltas import Component, Delta, Site
+
+
+class Adapter:
+    """Made from the header alone. Values are read, and checked, as `deltas` is iterated.
+
+    skipped: (key, reason) for every tensor that is not used. Complete once iterated, as `warnings` is.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str], components: Mapping[str, Component], component: str | None
+    ) -> None:
+        self._contents = contents = Contents(path)
+        self.path, self.metadata, self.skipped = contents.path, contents.header.metadata, contents.skipped
+        prefixes = {reading.component for reading in contents.readings.values()}
+        self._components = Components(self.path, components, component, prefixes)
+        self._bindings = bind(contents, self._components)
+        if not self._bindings:
+            raise refusal(self.path, f"nothing in it fits this model; {self._made_for()}{contents.example()}")
+        self.families = family_names(member.group for each in self._bindings for member in (each, *each.members))
+        self.warnings = notes(contents)
+        if self.skipped and self._for_another_model():
+            self._warn(self._made_for())
+        if self._components.undecided and "transformer" in prefixes and "transformer_2" not in prefixes:
+            self._warn("it is on 'transformer' (high noise); choose the component 'transformer_2' for low noise")
+
+    def deltas(self, max_rank: int | None = None) -> Iterator[tuple[Site, Delta]]:
+        """Each changed layer once, reading one group at a time. `max_rank` keeps a LoRA's first ranks."""
+        return self._by_site(Builder(self._contents, Tensors(self._contents.header), self._warn, max_rank))
+
+    def outline(self) -> Iterator[tuple[Site, Delta]]:
+        """The same terms on the meta device. No value is read, so all-zero groups are among them."""
+        return self._by_site(Builder(self._contents, Outlines(self._contents.header), self._warn, None))
+
+    def _by_site(self, builder: Builder) -> Iterator[tuple[Site, Delta]]:
+        """A fused layer may get its parts from several groups, and waits for the last of them."""
+        awaited = Counter(site for binding in self._bindings for site in self._sites(binding))
+        pending: dict[Site, Delta] = {}
+        changed = False
+        for binding in self._bindings:
+            for span, delta in self._build(builder, binding):
+                for place in self._places(span):
+                    placed = place.place(delta)
+                    pending[place.site] = diff.added(pending[place.site], placed) if place.site in pending else placed
+            for site in self._sites(binding):
+                awaited[site] -= 1
+                if not awaited[site] and site in pending:
+                    changed = True
+                    yield site, pending.pop(site)
+        if not changed:
+            self._warn("it changes nothing: all that fits is zero")
+
+    def _build(self, builder: Builder, binding: Binding) -> list[tuple[Span, Delta]]:
+        try:
+            return builder.build(binding)
+        except Misfit as misfit:  # one that only the values show
+            for member in (binding, *binding.members):
+                if (member.group.entries[0].key, str(misfit)) not in self.skipped:
+                    self._contents.skip(member.group, str(misfit))
+            return []
+
+    def _sites(self, binding: Binding) -> dict[Site, None]:
+        return dict.fromkeys(place.site for span in binding.target.spans for place in self._places(span))
+
+    def _places(self, span: Span) -> list[Span]:
+        copy = self._components.names[span.site.component].copies.get(span.site)
+        return [span, Span(copy.site, copy.start + span.start, copy.start + span.stop)] if copy else [span]
+
+    def _warn(self, text: str) -> None:
+        if text not in self.warnings:
+            self.warnings.append(text)
+
+    def _for_another_model(self) -> bool:
+        denoiser = self._components.denoiser
+        file, model = self._contents.recognised, denoiser.recognised if denoiser else None
+        return bool(file and model and file[0].scopes is not model[0].scopes)
+
+    def _made_for(self) -> str:
+        if self._contents.recognised is None:
+            only_text = all(dialects.is_text(reading.component) for reading in self._contents.readings.values())
+            return "it is for text encoders only" if only_text else "it is for an unknown architecture"
+        said = f"it seems to be for {self._contents.recognised[1]}"
+        denoiser = self._components.denoiser
+        if self._for_another_model() and denoiser and denoiser.recognised:
+            return f"{said}, and the model looks like {denoiser.recognised[1]}"
+        return said

@@ -1,0 +1,173 @@
+"""Finds each group's place in a model, from names and shapes alone."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from loragraft.adapters import dialects
+from loragraft.adapters.components import Components
+from loragraft.adapters.contents import Contents
+from loragraft.adapters.families import LONE_MAGNITUDE, REPLACEMENT, Family, Misfit, diff, dora, remainder, shapes
+from loragraft.adapters.keys import Group
+from loragraft.adapters.target import Span, Target
+
+MAX_WIDENING = 16
+_INPUT_EMBEDDERS = ("x_embedder", "img_in", "conv_in", "patch_embedding", "pos_embed.proj")
+_BIASES = ("diff_b", "set_bias", "up_bias")
+
+
+@dataclass(eq=False)
+class Block:
+    """A group, or one numbered piece of it, with the rows that it changes.
+
+    `shape` is the weight's that it was made for: the target's, except on an input embedder.
+    """
+
+    group: Group
+    target: Target
+    shape: tuple[int, ...]
+
+
+@dataclass(eq=False)
+class Binding:
+    """`name` is the module's dotted path, for a config's patterns."""
+
+    group: Group
+    name: str
+    target: Target
+    blocks: list[Block]
+    members: list["Binding"] = field(default_factory=list)
+    """For a fused DoRA magnitude that stands alone: the split groups under it."""
+
+
+def bind(contents: Contents, components: Components) -> list[Binding]:
+    """The groups that fit, one to a target. The others are added to `contents.skipped`."""
+    found = []
+    for group in contents.groups:
+        try:
+            found.append(_place(group, components))
+        except Misfit as misfit:
+            contents.skip(group, str(misfit))
+    magnitudes = [binding for binding in found if binding.group.family is LONE_MAGNITUDE]
+    bindings = _without_doubles(contents, [binding for binding in found if binding.group.family is not LONE_MAGNITUDE])
+    return _under_magnitudes(contents, magnitudes, bindings) if magnitudes else bindings
+
+
+def _place(group: Group, components: Components) -> Binding:
+    first_misfit, component = None, ""
+    for reading in dialects.readings(group.module, components.prefixes):
+        component = reading.component
+        for names in components.candidates(component):
+            try:
+                target = names.find(reading.path, interleaved=group.adapter_name == "default")
+                if target is None:
+                    continue
+                blocks = list(_blocks(group, target))
+            except Misfit as misfit:
+                first_misfit = first_misfit or str(misfit)
+                continue
+            components.require_choice(component, names)
+            return Binding(group, reading.path if "." in reading.path else target.site.name, target, blocks)
+    if first_misfit or components.candidates(component):
+        raise Misfit(first_misfit or "no such layer in the model")
+    raise Misfit(f"no such component in this request's model: {component.strip('<>')}")
+
+
+def _blocks(group: Group, target: Target) -> Iterator[Block]:
+    if not group.pieces:
+        yield _block(group, target)
+        return
+    parts = group.parts()
+    heights = [_height(part) for part in parts]
+    if sum(heights) != target.shape[0]:
+        raise Misfit(f"shape mismatch: its pieces have {sum(heights)} rows, and the layer has {target.shape[0]}")
+    top = 0
+    for part, height in zip(parts, heights, strict=True):
+        yield _block(part, target.rows(top, top + height))
+        top += height
+
+
+def _height(piece: Group) -> int:
+    if "oft_blocks" in piece:
+        return math.prod(piece.shape("oft_blocks")[-3:-1])
+    return shapes.matrix(piece, "up")[0]
+
+
+def _block(group: Group, target: Target) -> Block:
+    family = group.family
+    assert family is not None
+    has_bias = any(role in group for role in _BIASES) or (family is REPLACEMENT and "bias" in group)
+    if has_bias and not all(span.site.takes_bias for span in target.spans):
+        raise Misfit("it changes a bias, and the layer has none")
+    shape = target.shape
+    try:
+        _check(group, family, shape)
+    except Misfit:
+        shape = _other_width(group, family, target)
+        _check(group, family, shape)
+    return Block(group, target, shape)
+
+
+def _check(group: Group, family: Family, shape: tuple[int, ...]) -> None:
+    family.code.check(group, shape)
+    diff.check(group, shape)
+    if family.additive:
+        remainder.check(group, shape)
+        dora.check(group, shape)
+
+
+def _other_width(group: Group, family: Family, target: Target) -> tuple[int, ...]:
+    """A control adapter reads more input channels than the model has; a control model has more than others read."""
+    shape, size = target.shape, family.size_of(group.roles)
+    needs_weight = dora.role_in(group) or "a1" in group
+    if target.site.name not in _INPUT_EMBEDDERS or needs_weight or len(shape) < 2 or not size:
+        return shape
+    return (shape[0], size[1], *shape[2:]) if size[1] <= MAX_WIDENING * shape[1] else shape
+
+
+def _without_doubles(contents: Contents, bindings: list[Binding]) -> list[Binding]:
+    """Of two groups for the same rows, the split one is kept before the fused, else the first."""
+    taken: dict[object, list[tuple[Span, Binding]]] = {}
+    kept = set()
+    for binding in sorted(bindings, key=lambda each: each.target.shape[0]):
+        # A bias alone may stand beside a weight's change under another spelling.
+        bias_only = set(binding.group.roles) <= {*_BIASES} and not binding.group.pieces
+        claims = [(taken.setdefault((span.site, bias_only), []), span) for span in binding.target.spans]
+        rival = next((owner for others, span in claims for other, owner in others if span.overlaps(other)), None)
+        if rival is None:
+            kept.add(binding)
+            for others, span in claims:
+                others.append((span, binding))
+        else:
+            kind = "a fused copy of" if rival.target.shape[0] < binding.target.shape[0] else "a second group beside"
+            contents.skip(binding.group, f"{kind} {rival.group.module!r}, which is used instead")
+    return [binding for binding in bindings if binding in kept]
+
+
+def _under_magnitudes(contents: Contents, magnitudes: list[Binding], bindings: list[Binding]) -> list[Binding]:
+    """Gives each fused `dora_scale` the split groups whose rows it covers."""
+    free = {
+        binding.target.spans[0]: binding
+        for binding in bindings
+        if len(binding.blocks) == len(binding.target.spans) == 1
+        and binding.target.order is None
+        and binding.blocks[0].shape == binding.target.shape
+        and binding.group.family
+        and binding.group.family.additive
+        and not dora.role_in(binding.group)
+    }
+    by_site: dict[object, list[Span]] = {}
+    for span in free:
+        by_site.setdefault(span.site, []).append(span)
+    for magnitude in magnitudes:
+        covered = [
+            other
+            for span in (magnitude.target.spans if magnitude.target.order is None else ())
+            for other in sorted(by_site.get(span.site, ()), key=lambda each: each.start)
+            if span.start <= other.start and other.stop <= span.stop and other in free
+        ]
+        magnitude.members = [free.pop(span) for span in covered]
+        if not magnitude.members:
+            contents.skip(magnitude.group, "incomplete: a DoRA magnitude without the factors that it belongs to")
+    members = {member for magnitude in magnitudes for member in magnitude.members}
+    return [each for each in bindings if each not in members] + [each for each in magnitudes if each.members]

@@ -1,0 +1,138 @@
+"""PEFT configurations, from a file's header or from `adapter_config.json` beside it."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from loragraft.adapters.header import Header, parse_json, refusal
+from loragraft.adapters.patterns import Clock, Patterns
+
+CONFIG_FILE = "adapter_config.json"
+MAX_CONFIG_BYTES = 4 << 20
+_HEADER_ENTRY = "lora_adapter_metadata"
+_METHODS = ("LORA", "LOHA", "LOKR", "OFT", "IA3")
+# LoRA variants whose keys look ordinary, while their forward is not.
+_VARIANTS = {
+    "alora_invocation_tokens": "Activated LoRA",
+    "arrow_config": "Arrow",
+    "use_qalora": "QALoRA",
+    "use_bdlora": "BD-LoRA",
+}
+_CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+
+
+class Config:
+    """One component's settings. Bad values raise AdapterError, once something asks for them."""
+
+    def __init__(self, path: Path, source: str, fields: dict[str, Any], clock: Clock) -> None:
+        self._path, self._source, self._clock = path, source, clock
+        self._patterns: dict[str, Patterns] = {}
+        self.fields = fields
+        method = str(fields.get("peft_type") or "LORA").removeprefix("PeftType.").upper()
+        variants = [name for setting, name in _VARIANTS.items() if fields.get(setting)]
+        if variants or method not in _METHODS:
+            name = variants[0] if variants else method[:40]
+            raise refusal(path, f"{source} says that this is PEFT's {name}, which is not supported")
+
+    @property
+    def is_eora(self) -> bool:
+        """Whether GPTQModel wrote this. It ignores alpha, even where `rank_pattern` applies.
+
+        It sets alpha to r, and omits fields that PEFT always writes (seen in GPTQModel 7.7).
+        """
+        get = self.fields.get
+        by_peft = "inference_mode" in self.fields or get("alpha_pattern") or get("use_rslora")
+        equal = get("r") is not None and get("lora_alpha") == get("r")
+        return self._source == CONFIG_FILE and equal and bool(get("rank_pattern")) and not by_peft
+
+    @property
+    def changed_base(self) -> str | None:
+        """The initialisation, if it is one that trains against altered base weights."""
+        start = self.fields.get("init_lora_weights")
+        return start[:40] if isinstance(start, str) and start.startswith(_CHANGES_THE_BASE) else None
+
+    def alpha(self, module: str) -> float | None:
+        default = "lora_alpha" if "lora_alpha" in self.fields else "alpha"
+        return self._for_module(module, "alpha_pattern", default)
+
+    def rank(self, module: str) -> float | None:
+        return self._for_module(module, "rank_pattern", "r")
+
+    def number(self, name: str) -> float | None:
+        return self._number(name, self.fields.get(name))
+
+    def _for_module(self, module: str, table: str, default: str) -> float | None:
+        values = self.fields.get(table) or {}
+        if not isinstance(values, dict):
+            raise refusal(self._path, f"{table} in {self._source} is not a mapping")
+        try:
+            if table not in self._patterns:
+                self._patterns[table] = Patterns(list(values), self._clock)
+            hit = self._patterns[table].first_match(module)
+        except ValueError as error:
+            raise refusal(self._path, f"{table} in {self._source}: {error}") from error
+        return self.number(default) if hit is None else self._number(table, values[hit])
+
+    def _number(self, name: str, value: object) -> float | None:
+        if value is None:
+            return None
+        if isinstance(value, int | float) and abs(value) < 1e300 and math.isfinite(value):
+            return float(value)
+        raise refusal(self._path, f"{name} in {self._source} is not a finite number")
+
+
+class Configs:
+    """Every configuration that comes with a file."""
+
+    def __init__(self, header: Header) -> None:
+        clock, path = Clock(), header.path
+        fields: dict[str, dict[str, Any]] = {}
+        for name, value in _parse(path, _HEADER_ENTRY, header.metadata.get(_HEADER_ENTRY)).items():
+            component, _, setting = name.rpartition(".")
+            fields.setdefault(component, {})[setting] = value
+        self._own = {name: Config(path, _HEADER_ENTRY, f, clock) for name, f in fields.items()}
+        beside = _parse(path, CONFIG_FILE, _read_beside(header))
+        self._beside = [Config(path, CONFIG_FILE, beside, clock)] if beside else []
+
+    def of(self, *components: str) -> list[Config]:
+        """The header's for the first of `components` that has one, then the file beside."""
+        own = [self._own[name] for name in (*components, "") if name in self._own]
+        return own[:1] + self._beside
+
+    def all(self) -> list[Config]:
+        return [*self._own.values(), *self._beside]
+
+
+def config_beside(path: Path) -> Path | None:
+    """Looked for beside the name first: the hub's cache links both files to unrelated blobs."""
+    places = (path.with_name(CONFIG_FILE), path.resolve().with_name(CONFIG_FILE))
+    return next((place for place in places if place.is_file()), None)
+
+
+def _read_beside(header: Header) -> bytes | None:
+    # A config left in a folder of many adapters must not rescale those of other writers.
+    by_peft = header.path.stem.lower() == "adapter_model" or any(
+        "base_model.model." in entry.key for entry in header.entries
+    )
+    place = config_beside(header.path) if by_peft else None
+    try:
+        if place is None:
+            return None
+        with place.open("rb") as file:
+            return file.read(MAX_CONFIG_BYTES + 1)
+    except OSError as error:
+        raise refusal(header.path, f"{CONFIG_FILE} cannot be read ({error.strerror})") from error
+
+
+def _parse(path: Path, source: str, text: bytes | str | None) -> dict[str, Any]:
+    if text is None:
+        return {}
+    if len(text) > MAX_CONFIG_BYTES:
+        raise refusal(path, f"{source} is larger than the limit of {MAX_CONFIG_BYTES:,} bytes")
+    try:
+        fields = parse_json(text)
+    except ValueError as error:
+        raise refusal(path, f"{source} is not valid JSON ({error})") from error
+    if not isinstance(fields, dict):
+        raise refusal(path, f"{source} is not a JSON object")
+    return fields

@@ -1,0 +1,30 @@
+"""BOFT: stages of block rotations, each over the output rows in another butterfly order."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from loragraft.adapters.families import Misfit, oft, shapes
+from loragraft.adapters.keys import Group
+from loragraft.adapters.source import Source
+from loragraft.deltas import BlockDiagonal, Chain, Delta, Term
+
+
+def check(group: Group, shape: shapes.Shape) -> None:
+    stages, *blocks = group.shape("oft_blocks")
+    oft.check_blocks(group, tuple(blocks), shape)
+    if "oft_diag" in group or blocks[1] % 2 or stages > 32 or blocks[0] % 2 ** (stages - 1):
+        raise Misfit(f"shape mismatch: {stages} stages of {blocks} make no butterfly")
+
+
+def build(source: Source) -> Delta:
+    stages = [_stage(index, blocks) for index, blocks in enumerate(oft.rotations(source))]
+    return oft.rescaled(source, None if source.any_zero("oft_blocks") else functools.reduce(Chain, stages))
+
+
+def _stage(index: int, blocks: Tensor) -> Term:
+    rows, stride = blocks.shape[0] * blocks.shape[1], 2**index * blocks.shape[1] // 2
+    order = torch.arange(rows, device="cpu").view(-1, 2, stride).mT.flatten()
+    back = order.argsort()
+    return BlockDiagonal(blocks).select(back, back)

@@ -1,0 +1,23 @@
+"""A new weight N in place of W, read as the difference N − W so that a strength can blend it."""
+
+from loragraft.adapters.families import Misfit, diff, shapes
+from loragraft.adapters.keys import Group
+from loragraft.adapters.source import Source
+from loragraft.deltas import Delta, Dense
+
+_WEIGHTS = ("set_weight", "weight", "scale")
+
+
+def check(group: Group, shape: shapes.Shape) -> None:
+    roles = [role for role in _WEIGHTS if role in group]
+    if len(roles) > 1:
+        raise Misfit(f"it holds both {roles[0]} and {roles[1]}")
+    for role in roles:
+        shapes.fit_whole(group, role, shape)
+    shapes.fit_vector(group, "bias", shape[0])
+
+
+def build(source: Source) -> Delta:
+    new = [source.read(role).reshape(source.size) for role in _WEIGHTS if role in source]
+    delta = Delta(tuple(Dense(weight - source.weight().to(weight.device)) for weight in new))
+    return diff.added(delta, diff.new_bias(source, "bias")) if "bias" in source else delta

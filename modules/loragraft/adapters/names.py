@@ -1,0 +1,123 @@
+"""Looks a module path up in one component, under the model's own names and their aliases."""
+
+from collections.abc import Iterable
+from functools import cached_property
+
+from loragraft.adapters.architectures import recognise
+from loragraft.adapters.architectures.table import Architecture, Stack, flatten
+from loragraft.adapters.dialects import unwrapped
+from loragraft.adapters.families import Misfit
+from loragraft.adapters.target import Span, Target, stacked
+from loragraft.deltas import Component, Site
+
+# What diffusers' `fuse_qkv_projections` adds. The parts stay in the model, unused until it is unfused.
+_FUSED_COPIES = {
+    "to_qkv": ("to_q", "to_k", "to_v"),
+    "to_kv": ("to_k", "to_v"),
+    "to_added_qkv": ("add_q_proj", "add_k_proj", "add_v_proj"),
+    "to_added_kv": ("add_k_proj", "add_v_proj"),
+}
+
+
+class Names:
+    def __init__(self, component: Component) -> None:
+        self.name, self._sites = component.name, component.sites
+
+    @cached_property
+    def recognised(self) -> tuple[Architecture, str] | None:
+        return recognise((flat, sites[0].shape) for flat, sites in self._flat.items())
+
+    def has_layer_like(self, part: str) -> bool:
+        return any(part in flat for flat in self._flat)
+
+    def find(self, path: str, interleaved: bool = False) -> Target | None:
+        """`interleaved`: the file is DiffSynth's, which orders some fused rows by head."""
+        flat = flatten(path)
+        if site := self._sites.get(path) or _only(self._flat.get(flat)):
+            return Target((Span.whole(site),))
+        if self.recognised:
+            stack = self.recognised[0].translate(flat) or Stack((flat,))
+            if target := self._stack(stack, interleaved):
+                return target
+        site = _only(self._unwrapped.get(unwrapped(flat)))
+        return Target((Span.whole(site),)) if site else None
+
+    @cached_property
+    def copies(self) -> dict[Site, Span]:
+        """Where a layer's rows are held a second time."""
+        copies = {}
+        for name, fused in self._sites.items():
+            parent, _, leaf = name.rpartition(".")
+            parts = [self._sites.get(f"{parent}.{part}".lstrip(".")) for part in _FUSED_COPIES.get(leaf, ())]
+            sites = [site for site in parts if site]
+            if sites and sum(site.shape[0] for site in sites) == fused.shape[0]:
+                copies.update(zip(sites, _spans(fused, (site.shape[0] for site in sites)), strict=True))
+        return copies
+
+    def _stack(self, stack: Stack, interleaved: bool) -> Target | None:
+        spans, swapped = [], False
+        for name in stack.names:
+            if site := _only(self._flat.get(name)):
+                span, stored_swapped = Span.whole(site), False
+            elif name in self._aliases:
+                span, stored_swapped = self._aliases[name]
+            else:
+                return None
+            spans.append(span)
+            swapped = _is_swapped(stack, span.site) != stored_swapped
+        return stacked(spans, swapped, stack.head_size if interleaved else 0)
+
+    @cached_property
+    def _flat(self) -> dict[str, list[Site]]:
+        return _index((flatten(name), site) for name, site in self._sites.items())
+
+    @cached_property
+    def _unwrapped(self) -> dict[str, list[Site]]:
+        return _index((unwrapped(flat), site) for flat, sites in self._flat.items() for site in sites)
+
+    @cached_property
+    def _aliases(self) -> dict[str, tuple[Span, bool]]:
+        """For a model that keeps the original names: where each diffusers layer is, and if it is swapped."""
+        aliases = {}
+        for flat, (site, *_) in self._flat.items():
+            stack = self.recognised[0].translate(flat) if self.recognised else None
+            heights = _heights(site, len(stack.names)) if stack else []
+            if stack and min(heights) > 0 and sum(heights) == site.shape[0]:
+                for name, span in zip(stack.names, _spans(site, heights), strict=True):
+                    aliases[name] = span, _is_swapped(stack, site)
+        return aliases
+
+
+def _index(pairs: Iterable[tuple[str, Site]]) -> dict[str, list[Site]]:
+    index: dict[str, list[Site]] = {}
+    for name, site in pairs:
+        index.setdefault(name, []).append(site)
+    return index
+
+
+def _only(sites: list[Site] | None) -> Site | None:
+    if sites and len(sites) > 1:
+        raise Misfit(f"ambiguous: it could name {sites[0].name} or {sites[1].name}")
+    return sites[0] if sites else None
+
+
+def _is_swapped(stack: Stack, site: Site) -> bool:
+    return stack.swapped and (not stack.only_pairs or site.size[0] == 2 * site.size[1])
+
+
+def _heights(site: Site, count: int) -> list[int]:
+    """The parts of a fused layer: q, k, v and an MLP; q with fewer heads of k and v; or equal parts."""
+    rows, width = site.size
+    if count == 4:
+        return [width, width, width, rows - 3 * width]
+    if count == 3 and rows < 3 * width:
+        return [width, (rows - width) // 2, (rows - width) // 2]
+    return [rows // count] * count
+
+
+def _spans(site: Site, heights: Iterable[int]) -> list[Span]:
+    spans, top = [], 0
+    for height in heights:
+        spans.append(Span(site, top, top + height))
+        top += height
+    return spans

@@ -1,0 +1,123 @@
+"""What a family builds its terms from: a group's checked values, its scale and the layer's weight."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from loragraft.adapters.config import Config
+from loragraft.adapters.header import refusal
+from loragraft.adapters.keys import Group
+from loragraft.adapters.target import Target
+from loragraft.deltas import LowRank
+
+MAX_VALUE = 1e9
+
+
+@dataclass(eq=False)
+class Source:
+    """`shape` is the weight's that the group was made for; `name` is what a config's patterns see."""
+
+    path: Path
+    group: Group
+    target: Target
+    shape: tuple[int, ...]
+    name: str
+    configs: Sequence[Config]
+    tensors: Mapping[str, Tensor]
+    warn: Callable[[str], None]
+    outline: bool
+    last_scale: float = 1.0
+    _zero: set[str] = field(default_factory=set)
+
+    def __contains__(self, role: str) -> bool:
+        return role in self.group
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.shape[0], math.prod(self.shape[1:])
+
+    @property
+    def config(self) -> Config | None:
+        return self.configs[0] if self.configs else None
+
+    def read(self, role: str) -> Tensor:
+        key = self.group.roles[role].key
+        tensor = self.tensors[key]
+        if tensor.is_floating_point() and not self.outline:
+            # One pass finds NaN, infinity and all zeros alike.
+            low, high = torch.aminmax(tensor)
+            if self._checked(key, float(low)) == self._checked(key, float(high)) == 0:
+                self._zero.add(role)
+        return tensor
+
+    def any_zero(self, *roles: str) -> bool:
+        """Whether one of these, read before, holds only zeros."""
+        return not self._zero.isdisjoint(roles)
+
+    def matrix(self, role: str) -> Tensor:
+        return self.read(role).flatten(1)
+
+    def vector(self, role: str) -> Tensor:
+        return self.read(role).flatten().float()
+
+    def with_core(self, core: str, down: str) -> Tensor:
+        """The factor `down`, with the Tucker core multiplied into it if there is one."""
+        if core not in self:
+            return self.matrix(down)
+        return torch.einsum("ij...,jn->in...", self.read(core).float(), self.matrix(down).float()).flatten(1)
+
+    def factors(self, up: str, core: str, down: str) -> LowRank:
+        """LyCORIS' product. With a Tucker core, it stores `up` transposed."""
+        left = self.matrix(up)
+        return LowRank(left.T.contiguous() if core in self else left, self.with_core(core, down))
+
+    def number(self, role: str, default: float) -> float:
+        if role not in self or self.outline:
+            return default
+        key = self.group.roles[role].key
+        return self._checked(key, float(self.tensors[key].item()))
+
+    def scale(self, rank: float | None) -> float:
+        """s, times the group's `scalar`. Without a rank, alpha is left unread."""
+        scale = self.number("scale", 1.0) if "scale" in self or not rank else self._alpha_over(rank)
+        self.last_scale = scale * self.number("scalar", 1.0)
+        return self.last_scale
+
+    def configured_rank(self) -> float | None:
+        ranks = (config.rank(self.name) for config in self.configs)
+        return next((rank for rank in ranks if rank is not None and rank >= 1), None)
+
+    def weight(self) -> Tensor:
+        """The base weight, with its rows in the file's order, wherever the layer runs."""
+        return torch.empty(self.size, device="meta") if self.outline else self.target.weight()
+
+    def bias(self) -> Tensor | None:
+        """The base bias likewise, but beside the file's tensors."""
+        return torch.empty(self.size[0], device="meta") if self.outline else self.target.bias()
+
+    def _alpha_over(self, rank: float) -> float:
+        if "alpha" in self:
+            alpha = self.number("alpha", rank)
+        elif (configured := self._configured_alpha()) is not None:
+            alpha = self._checked("lora_alpha", configured)
+        else:
+            return 1.0
+        if alpha == 0:
+            self.warn("it has layers whose alpha is 0, which leaves them without effect")
+        stabilised = self.config is not None and self.config.fields.get("use_rslora")
+        return alpha / (math.sqrt(rank) if stabilised else rank)
+
+    def _configured_alpha(self) -> float | None:
+        alphas = (config.alpha(self.name) for config in self.configs if not config.is_eora)
+        return next((alpha for alpha in alphas if alpha is not None), None)
+
+    def _checked(self, key: str, value: float) -> float:
+        if not math.isfinite(value):
+            raise refusal(self.path, f"{key!r} holds NaN or infinity; the training probably diverged")
+        if abs(value) > MAX_VALUE:
+            raise refusal(self.path, f"{key!r} holds {value:.3g}; the limit is {MAX_VALUE:.0e}")
+        return value

@@ -1,0 +1,91 @@
+"""What a file is, told from its header and without a model. Imports no torch."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from loragraft.adapters.contents import Contents
+from loragraft.adapters.families import LONE_MAGNITUDE, MAGNITUDES
+from loragraft.adapters.keys import Group
+
+_LOOSE_ALPHAS = ("ss_network_alpha", "lora_alpha")
+_DECLARED_MODELS = ("modelspec.architecture", "ss_base_model_version")
+
+
+@dataclass(frozen=True)
+class Summary:
+    """`families`, `ranks` and `components` count modules. `base_model` is a guess from names and widths."""
+
+    path: str
+    bytes: int
+    tensors: int
+    families: dict[str, int]
+    ranks: dict[int, int]
+    components: dict[str, int]
+    dtypes: list[str]
+    dialects: list[str]
+    base_model: str | None
+    declared_model: str | None
+    embeddings: list[str]
+    warnings: list[str]
+    skipped: list[tuple[str, str]]
+
+
+def describe(path: str | os.PathLike[str]) -> Summary:
+    """Raises AdapterError for a file that no model could use."""
+    contents = Contents(path)
+    header, readings = contents.header, contents.readings.values()
+    ranks = Counter(rank for group in contents.groups for rank in _ranks(group))
+    return Summary(
+        path=str(contents.path),
+        bytes=header.version[0],
+        tensors=len(header.entries),
+        families=family_names(contents.groups),
+        ranks=dict(sorted(ranks.items())),
+        components=dict(Counter(reading.component.strip("<>") or "denoiser" for reading in readings)),
+        dtypes=sorted({entry.dtype for entry in header.entries if len(entry.shape) > 0}),
+        dialects=sorted({reading.writer or "bare" for reading in readings}),
+        base_model=contents.recognised[1] if contents.recognised else None,
+        declared_model=next(
+            (header.metadata[name][:100] for name in _DECLARED_MODELS if name in header.metadata), None
+        ),
+        embeddings=sorted({entry.key.split(".")[1] for entry in contents.embeddings}),
+        warnings=notes(contents),
+        skipped=contents.skipped,
+    )
+
+
+def family_names(groups: Iterable[Group]) -> dict[str, int]:
+    """Each family's name and its number of modules, the commonest first."""
+    return dict(Counter(map(_family_name, groups)).most_common())
+
+
+def notes(contents: Contents) -> list[str]:
+    """What the user should know about a file, whatever the model."""
+    configs = contents.configs.all()
+    said = [
+        f"it was trained from {start!r}, which alters the base weights; convert it to a plain LoRA with PEFT"
+        for start in sorted({config.changed_base for config in configs if config.changed_base})
+    ]
+    unscaled = {rank for group in contents.groups if "alpha" not in group for rank in _ranks(group)}
+    for name in _LOOSE_ALPHAS if unscaled and not configs else ():
+        try:
+            alpha = float(contents.header.metadata[name])
+        except (KeyError, ValueError):
+            continue
+        if alpha not in unscaled:
+            said.append(f"its header's {name} is {alpha:g} and its rank is {min(unscaled)}; that alpha is not applied")
+    return said
+
+
+def _ranks(group: Group) -> set[int]:
+    ranks = (group.family.rank_of(part.roles) for part in group.parts() if group.family)
+    return {rank for rank in ranks if rank is not None}
+
+
+def _family_name(group: Group) -> str:
+    name = group.family.name if group.family else ""
+    if group.family is LONE_MAGNITUDE or not any(role in group for role in MAGNITUDES):
+        return name
+    return "DoRA" if name == "LoRA" else f"DoRA over {name}"

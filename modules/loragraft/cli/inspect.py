@@ -1,0 +1,91 @@
+"""`loragraft inspect`: what a file is, and with a model, what would be hosted. Only headers are read."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from typing import Any
+
+from loragraft import adapters
+
+FORMAT_VERSION = 1
+_REASONS_SHOWN = 12
+
+
+def arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", metavar="FILE", help="an adapter file, or a PEFT folder")
+    parser.add_argument("--model", metavar="PATH_OR_ID", help="also match it to this model, whose weights are not read")
+    parser.add_argument("--json", action="store_true", help="print everything, as JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    facts = {"version": FORMAT_VERSION, **asdict(adapters.describe(args.file))}
+    if args.model is not None:
+        facts |= _against_model(args, facts["components"])
+    facts["skipped"] = [{"key": key, "reason": reason} for key, reason in facts["skipped"]]
+    print(json.dumps(facts, indent=2) if args.json else "\n".join(map(_printable, _lines(facts))))
+    return 0
+
+
+def _against_model(args: argparse.Namespace, components: Mapping[str, int]) -> dict[str, Any]:
+    import loragraft
+    from loragraft.cli import models
+
+    model = models.outline(args.model)
+    if getattr(model, "transformer", None) is not None and "transformer_2" not in components:
+        model.transformer_2 = None  # Wan 2.2's second denoiser has the same layers, so no choice is needed here
+    graft = loragraft.attach(model, loragraft.Settings(capture=False, calibration="off"))
+    report = graft.inspect(args.file)
+    fields = ("component", "name", "route", "exact", "rank", "bytes")
+    return {
+        "model": args.model,
+        "layers": [{field: getattr(layer, field) for field in fields} for layer in report.layers],
+        "skipped": [(each.key, each.reason) for each in report.skipped],
+        "warnings": report.warnings,
+    }
+
+
+def _lines(facts: dict[str, Any]) -> Iterator[str]:
+    declared = f" (its header says {facts['declared_model']})" if facts["declared_model"] else ""
+    rows = {
+        "file": f"{facts['path']} ({facts['bytes'] / 1e6:.1f} MB, {facts['tensors']} tensors)",
+        "base model": (f"probably {facts['base_model']}" if facts["base_model"] else "unknown") + declared,
+        "families": _modules(facts["families"]),
+        "ranks": _modules(facts["ranks"]),
+        "components": _modules(facts["components"]),
+        "keys": ", ".join(facts["dialects"]),
+        "stored as": ", ".join(facts["dtypes"]),
+        "embeddings": ", ".join(facts["embeddings"]),
+        "hosted": _hosted(facts["layers"]) if "layers" in facts else "",
+        "skipped": f"{len(facts['skipped'])} keys" if facts["skipped"] or "layers" in facts else "",
+    }
+    yield from (f"{label:<12}{text}" for label, text in rows.items() if text)
+    yield from _reasons(facts["skipped"])
+    yield from (f"{'warning':<12}{text}" for text in facts["warnings"])
+
+
+def _modules(counts: Mapping[Any, int]) -> str:
+    return ", ".join(f"{name} ({count} module{'s' * (count != 1)})" for name, count in counts.items())
+
+
+def _hosted(layers: list[dict[str, Any]]) -> str:
+    ways = Counter(f"{layer['route']}, {'exact' if layer['exact'] else 'compressed'}" for layer in layers)
+    listed = "; ".join(f"{count} {way}" for way, count in ways.most_common())
+    return f"{len(layers)} layers ({listed}), {sum(layer['bytes'] for layer in layers) / 1e6:.1f} MB"
+
+
+def _reasons(skipped: list[dict[str, str]]) -> Iterator[str]:
+    counts = Counter(each["reason"] for each in skipped)
+    examples = {each["reason"]: each["key"] for each in reversed(skipped)}
+    for reason, count in counts.most_common(_REASONS_SHOWN):
+        yield f"{count:>10}  {reason}, such as {examples[reason]}"
+    if len(counts) > _REASONS_SHOWN:
+        yield f"{'':<12}and {len(counts) - _REASONS_SHOWN} more reasons; --json lists them"
+
+
+def _printable(line: str) -> str:
+    """A stranger's file must not steer the terminal."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in line)
