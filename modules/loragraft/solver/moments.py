@@ -1,0 +1,74 @@
+"""A stack of second moments C = diag(root²) + basis·basisᵀ."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from loragraft.solver.problem import Problem
+from loragraft.solver.products import Products
+from loragraft.solver.tensors import stacked, wide_product
+
+
+class Moments:
+    """The problems' weightings, each scaled so that ‖D·S‖² is 1. That changes no answer, and keeps products in range.
+
+    `energy` is ‖D·S‖² before that, for an S whose largest entry is 1: 0 where the weighting sees nothing of D.
+    """
+
+    def __init__(
+        self, problems: Sequence[Problem], deltas: Products, size: int, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        even = torch.ones(problems[0].shape[1], dtype=torch.float32, device=device)
+        weightings = [problem.weighting for problem in problems]
+        root = stacked([even if each is None else each.root for each in weightings], size, torch.float32, device)
+        bases = [each.basis for each in weightings if each is not None and each.basis is not None]
+        basis = stacked(bases, size, dtype, device) if problems[0].basis_width else None
+
+        peak = root.abs().amax(1) if basis is None else torch.maximum(root.abs().amax(1), basis.abs().amax((1, 2)))
+        self._rescale(root, basis, 1 / torch.where(peak == 0, 1, peak))
+        self.energy = (deltas.column_energies() * root.square()).sum(1)
+        if basis is not None:
+            self.energy += torch.linalg.vector_norm(deltas.times(basis), dim=(1, 2), dtype=torch.float32).square()
+        self._unit = torch.where(self.energy > 0, self.energy, 1)
+        self._squares, self._basis = root.square(), basis
+        self._diagonal = (self._squares / self._unit[:, None]).to(dtype)[:, :, None]
+        self._inverse = (1 / self._unit)[:, None, None]
+
+    @staticmethod
+    def _rescale(root: Tensor, basis: Tensor | None, factor: Tensor) -> None:
+        root *= factor[:, None]
+        if basis is not None:
+            basis *= factor[:, None, None]
+
+    def times(self, x: Tensor) -> Tensor:
+        """C·x, for x (size, in, k)."""
+        product = x * self._diagonal
+        if self._basis is not None:
+            product.baddbmm_(self._basis, torch.bmm(self._basis.mT, x).mul_(self._inverse))
+        return product
+
+    def spread(self) -> Tensor:
+        """Each channel's RMS: (size, in, 1)."""
+        squares = self._squares
+        if self._basis is not None:
+            squares = squares + torch.linalg.vector_norm(self._basis, dim=2, dtype=torch.float32).square()
+        return (squares.sqrt() * self._unit.rsqrt()[:, None]).to(self._diagonal.dtype)[:, :, None]
+
+    def energies(self, x: Tensor, rounded: Tensor) -> Tensor:
+        """The diagonal of xᵀ·C·x, for a float32 x, which is used up, and its copy in the stack's dtype."""
+        energies = torch.bmm(self._squares[:, None], x.square_())[:, 0]
+        if self._basis is not None:
+            energies += wide_product(self._basis.mT, rounded).square_().sum(1)
+        return energies / self._unit[:, None]
+
+    def gram(self, x: Tensor) -> Tensor:
+        """xᵀ·C·x in float64, which can hold the squares of all that float32 can tell apart."""
+        wide = x.double()
+        gram = wide.mT @ (wide * self._squares[:, :, None])
+        if self._basis is not None:
+            along = self._basis.double().mT @ wide
+            gram += along.mT @ along
+        return gram / self._unit[:, None, None]

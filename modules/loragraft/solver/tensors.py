@@ -1,0 +1,61 @@
+"""Small tensor tools of the solver: stacking, and control over the precision of products."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_flags = threading.RLock()
+
+
+def stacked(tensors: Sequence[Tensor], size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """The tensors, with the last repeated to make `size`."""
+    there = [tensor.to(device) for tensor in tensors]
+    return torch.stack(there + there[-1:] * (size - len(there))).to(dtype)
+
+
+def wide_product(a: Tensor, b: Tensor) -> Tensor:
+    """A batched product whose sums stay in float32."""
+    if a.dtype == torch.float32:
+        return torch.bmm(a, b)
+    if _widens(a.device):
+        return torch.bmm(a, b, out_dtype=torch.float32)
+    product = a.new_empty((len(a), a.shape[1], b.shape[2]), dtype=torch.float32)
+    for left, right, place in zip(a, b, product, strict=True):
+        torch.mm(left.float(), right.float(), out=place)
+    return product
+
+
+@cache
+def _widens(device: torch.device) -> bool:
+    """Whether `bmm` takes `out_dtype` there: CUDA from torch 2.8, and only some builds for ROCm."""
+    probe = torch.ones((2, 8, 8), dtype=torch.bfloat16, device=device)
+    try:
+        torch.bmm(probe, probe, out_dtype=torch.float32)
+    except torch.OutOfMemoryError:
+        raise
+    except (TypeError, RuntimeError):
+        return False
+    return True
+
+
+@contextmanager
+def true_float32() -> Iterator[None]:
+    """Hosts turn on TF32, which has the 10 bits of float16. torch has no switch for it but the global one."""
+    cuda: Any = torch.backends.cuda.matmul
+    switches = [(cuda, "allow_tf32", True, False)]
+    if hasattr(torch.backends, "fp32_precision"):  # from torch 2.9 the old switch can't be read once these are in use
+        cpu = torch.backends.mkldnn.matmul
+        switches = [(cuda, "fp32_precision", "tf32", "ieee"), (cpu, "fp32_precision", "bf16", "ieee")]  # type: ignore
+    with _flags, ExitStack() as undo:
+        for owner, name, coarse, exact in switches:
+            if getattr(owner, name) == coarse:
+                undo.callback(setattr, owner, name, coarse)
+                setattr(owner, name, exact)
+        yield
