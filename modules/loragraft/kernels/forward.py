@@ -1,0 +1,95 @@
+"""The forward of an SDNQ linear on the fused route. Importing this imports Triton."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from loragraft.kernels import launch, layouts
+from loragraft.kernels.estimates import cheaper_beside
+from loragraft.kernels.packing import Packed
+from loragraft.layers.base import Layer
+from loragraft.layers.sdnq import CODES
+from loragraft.routes.branch import LinearBranch
+from loragraft.routes.stack import Payload, Stack
+
+
+class FusedLinear(LinearBranch):
+    """A host may move, cast or reconfigure the layer after the request. If the kernels no longer fit, it branches."""
+
+    depth = 3
+
+    def __init__(self, layer: Layer, payload: Payload, stack: Stack) -> None:
+        super().__init__(layer, payload, stack)
+        self.size, self.device = layer.size, payload.device
+        self.matmul_dtype = layer.module.sdnq_dequantizer.quantized_matmul_dtype
+        # SDNQ's own code prepares the int8 operands, from whichever copy of SDNQ made the layer.
+        source = sys.modules[layer.module.forward_func.__module__]
+        self.operands = getattr(source, f"get_{self.matmul_dtype}_matmul_inputs", None)
+        self.hadamard: Any = getattr(source, "get_hadamard", None)
+
+    def __call__(self, call: Callable[..., Any], module: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+        dequantizer = module.sdnq_dequantizer
+        y = None
+        if x.device.type == self.device.type and dequantizer.result_dtype in layouts.DTYPES:
+            held = self.payload.on(x.device, dequantizer.result_dtype)
+            with torch.no_grad():  # as in SDNQ; a graph would keep every dense weight alive
+                y = self.fused(module, x, held) if isinstance(held, Packed) else None
+        if y is None:
+            return super().__call__(call, module, x, *args, **kwargs)
+        bias = held.bias()
+        return y if bias is None else y.add_(bias)
+
+    def fused(self, module: Any, x: Tensor, held: Packed) -> Tensor | None:
+        dequantizer, tokens = module.sdnq_dequantizer, x.numel() // x.shape[-1]
+        if dequantizer.use_quantized_matmul and tokens >= layouts.MATMUL_TOKENS:
+            ready = self.operands is not None and dequantizer.quantized_matmul_dtype == self.matmul_dtype
+            return self.in_product(module, x, held) if ready and not held.terms else None
+        if not (layouts.decodable(module) and layouts.is_row_major(module)):
+            return None
+        if held.up is None or not cheaper_beside(held.up.shape[1], self.size, tokens):
+            return functional.linear(x, adapted_weight(module, held, low_rank=True), module.bias)
+        y = functional.linear(x, adapted_weight(module, held, low_rank=False), module.bias)
+        return self.add_terms(module, x, y, replace(held, terms=()))
+
+    def in_product(self, module: Any, x: Tensor, held: Packed) -> Tensor:
+        assert self.operands is not None and held.up is not None and held.down is not None
+        dequantizer = module.sdnq_dequantizer
+        codes, scales, zeros, packed_shape = module.weight, module.scale, module.zero_point, None
+        if dequantizer.re_quantize_for_matmul:
+            stored = {name: getattr(module, name) for name in CODES if getattr(module, name, None) is not None}
+            codes, scales, *rest = dequantizer.re_quantize_matmul(**stored)
+            zeros = rest[0] if rest else None
+        elif dequantizer.is_packed:
+            packed_shape = dequantizer.quantized_weight_shape
+        hadamard = None
+        if dequantizer.use_hadamard:
+            hadamard = self.hadamard(dequantizer.hadamard_group_size, dtype=x.dtype, device=x.device)
+        # First, while the layer before has left x in the cache.
+        hidden = functional.linear(x.flatten(0, -2).to(held.down.dtype), held.down)
+        x_codes, codes, x_scales, scales, bias, dtype, shape = self.operands(
+            x, codes, scales, bias=module.bias, svd_up=module.svd_up, svd_down=module.svd_down, zero_point=zeros,
+            hadamard=hadamard, quantized_weight_shape=packed_shape, weights_dtype=dequantizer.weights_dtype,
+        )  # fmt: skip
+        run = launch.product_operator if torch.compiler.is_compiling() else launch.adapted_product
+        hidden = hidden.to(held.up.dtype)  # autocast may have chosen another
+        return run(x_codes, x_scales, codes, scales, bias, hidden, held.up, held.ranks).view(shape).to(dtype)
+
+
+def adapted_weight(module: Any, held: Packed, low_rank: bool) -> Tensor:
+    dequantizer, svd_up, svd_down = module.sdnq_dequantizer, module.svd_up, module.svd_down
+    if svd_up is not None and dequantizer.use_quantized_matmul:
+        svd_up, svd_down = svd_up.T, svd_down.T
+    run = launch.weight_operator if torch.compiler.is_compiling() else launch.adapted_weight
+    return run(
+        module.weight, module.scale, module.zero_point, svd_up, svd_down,
+        held.up if low_rank else None, held.down, held.ranks,
+        held.pool, held.table, held.weights if held.terms else None, held.counts, held.kronecker_run,
+        module.out_features, module.in_features, dequantizer.result_dtype,
+    )  # fmt: skip

@@ -1,0 +1,144 @@
+"""Launching the kernels, eagerly or as operators of a compiled graph.
+
+Tiles are fixed, never tuned at run time, so the same request gives the same image. They need at most 48 KB of shared
+memory, except the int8 product's on cards that have more than twice that.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from loragraft.kernels import matmul, weight
+from loragraft.kernels.packing import Kind
+
+
+class Tile(NamedTuple):
+    height: int
+    width: int
+    warps: int
+    stages: int
+    depth: int = 0
+
+
+STREAMING = Tile(8, 256, 4, 1)
+"""Without a matrix product, many small programs hide memory's latency best."""
+ONE_PRODUCT = Tile(64, 128, 4, 3)
+CROWDED = Tile(64, 64, 4, 1)
+"""For several accumulators at once, for element-wise addressing, and for AMD: `ONE_PRODUCT` would spill registers."""
+INT8 = Tile(128, 128, 4, 3, 64)
+INT8_DEEP = Tile(128, 128, 4, 3, 128)
+
+
+def weight_tile(products: bool, crowded: bool) -> Tile:
+    if not products:
+        return STREAMING
+    return CROWDED if crowded or torch.version.hip else ONE_PRODUCT
+
+
+@cache
+def product_tile(device: torch.device) -> Tile:
+    return INT8_DEEP if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] in (9, 10) else INT8
+
+
+def adapted_weight(
+    codes: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None,
+    svd_up: Tensor | None,
+    svd_down: Tensor | None,
+    up: Tensor | None,
+    down: Tensor | None,
+    rank_strengths: Tensor | None,
+    pool: Tensor | None,
+    table: Tensor | None,
+    strengths: Tensor | None,
+    counts: Sequence[int],
+    kronecker_run: int,
+    rows: int,
+    columns: int,
+    dtype: torch.dtype,
+) -> Tensor:
+    """The dense (rows, columns) weight with a stack added.
+
+    `codes`, `scales` and `zeros` lie row by row in memory, whatever their shapes. Signed codes have no `zeros`.
+    """
+    out = torch.empty((rows, columns), dtype=dtype, device=codes.device)
+    group = rows * columns // scales.numel()
+    run = 1 if group % 8 or columns % 16 else 8 if group % 32 else 32
+    svd: tuple[Any, ...] = (None,) * 5
+    if svd_up is not None and svd_down is not None:
+        svd = (svd_up.contiguous(), svd_down, svd_down.shape[0], *svd_down.stride())
+    low_rank = (None,) * 4 if up is None else (up, down, rank_strengths, up.shape[1])
+    second_product = bool(counts[Kind.HADAMARD] or counts[Kind.FACTORED_KRONECKER])
+    tile = weight_tile(
+        products=second_product or up is not None or svd_up is not None,
+        crowded=second_product
+        or bool(counts[Kind.KRONECKER] or (svd[0] is not None and counts[Kind.GAIN]))
+        or run < 32,
+    )
+    with _current(codes.device):
+        weight.adapted_weight[math.ceil(columns / tile.width), math.ceil(rows / tile.height)](
+            out, codes, scales, zeros, rows, columns, group, *svd, *low_rank,
+            pool, table, strengths, *[count or None for count in counts],
+            8 * codes.numel() // out.numel(), run, kronecker_run, tile.height, tile.width,
+            num_warps=tile.warps, num_stages=tile.stages,
+        )  # fmt: skip
+    return out
+
+
+def adapted_product(
+    x: Tensor,
+    x_scales: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    bias: Tensor | None,
+    hidden: Tensor,
+    up: Tensor,
+    strengths: Tensor,
+) -> Tensor:
+    """The scaled product of int8 `x` (tokens, in) and `codes` (in, out), plus hidden · diag(strengths) · upᵀ.
+
+    `bias` is (out,) or (tokens, out).
+    """
+    (tokens, columns), (rows, rank) = x.shape, up.shape
+    out = up.new_empty((tokens, rows))
+    tile = product_tile(x.device)
+    with _current(x.device):
+        matmul.adapted_product[(math.ceil(tokens / tile.height) * math.ceil(rows / tile.width),)](
+            out, x.contiguous(), x_scales.contiguous(), codes.T.contiguous(), scales.contiguous(),
+            None if bias is None else bias.contiguous(), hidden.contiguous(), up, strengths,
+            tokens, rows, columns, rank,
+            bias is not None and bias.ndim == 2, columns % tile.depth == 0, tile.height, tile.width, tile.depth,
+            num_warps=tile.warps, num_stages=tile.stages,
+        )  # fmt: skip
+    return out
+
+
+def _current(device: torch.device) -> AbstractContextManager[Any]:
+    """Triton launches on the current device, wherever the tensors are."""
+    elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
+    return torch.cuda.device(device) if elsewhere else nullcontext()
+
+
+# Compiled graphs call these as opaque operators. Eager code calls the functions, and skips the dispatcher.
+weight_operator = torch.library.custom_op("loragraft::adapted_weight", adapted_weight, mutates_args=())
+product_operator = torch.library.custom_op("loragraft::adapted_product", adapted_product, mutates_args=())
+
+
+@weight_operator.register_fake
+def _fake_weight(codes: Tensor, *rest: Any) -> Tensor:
+    *_, rows, columns, dtype = rest
+    return codes.new_empty((rows, columns), dtype=dtype)
+
+
+@product_operator.register_fake
+def _fake_product(x: Tensor, *rest: Any) -> Tensor:
+    *_, up, _ = rest
+    return up.new_empty((x.shape[0], up.shape[0]))
