@@ -13,10 +13,10 @@ OPENINGS = [
     "", "", "", "a", "a", "a", "an", "the", "a picture of a", "a photo of a", "an emoji of a",
     "a drawing of the", "a cute", "a small", "one big", "portrait of a", "icon of an",
 ]  # fmt: skip
-FILLERS = (
-    "emoji icon sticker style art detailed simple colorful bright beautiful best quality "
-    "in on at with and of the a , . background illustration painting"
-).split()
+FILLERS = [
+    "emoji", "icon", "sticker", "style", "art", "detailed", "simple", "colorful", "bright", "beautiful", "best",
+    "quality", "in", "on", "at", "with", "and", "of", "the", "a", ",", ".", "background", "illustration", "painting",
+]  # fmt: skip
 
 
 def clip_tokenizer(names: list[str]) -> CLIPTokenizer:

@@ -105,7 +105,7 @@ def fit(
 
     set_rates(0.01)
     run = graphed(step) if graph else step
-    start, steps, reports = time.monotonic(), 0, 0
+    start, steps, reports, loss = time.monotonic(), 0, 0, float("nan")
     while (progress := (time.monotonic() - start) / seconds) < 1:
         set_rates(min(0.01 + progress / 0.03, 1, (1 - progress) / 0.8))
         loss = run().item()

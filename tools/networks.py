@@ -81,7 +81,7 @@ def new_pipeline(names: list[str], vae: AutoencoderKL) -> FluxPipeline:
     return FluxPipeline(scheduler, vae, clip, tokenizer, t5, tokenizer_2, new_transformer())
 
 
-def attend(projections: list[nn.Module], x: Tensor, **options) -> Tensor:
+def attend(projections: list[nn.Module], x: Tensor, **options: object) -> Tensor:
     q, k, v = (p(x).unflatten(-1, (TEXT_HEADS, -1)).transpose(1, 2) for p in projections)
     return F.scaled_dot_product_attention(q, k, v, **options).transpose(1, 2).flatten(2)
 

@@ -160,10 +160,17 @@ def _config(name: str, file: str) -> dict[str, Any] | None:
         raise OSError(f"{name!r} is no folder, and can't be had from Hugging Face: {error}") from error
     except errors.EntryNotFoundError:
         return None
+    return _read_json(path) if path.exists() else None
+
+
+def _read_json(path: Path) -> dict[str, Any]:
     try:
-        return json.loads(path.read_bytes()) if path.exists() else None
+        config = json.loads(path.read_bytes())
     except ValueError as error:
         raise ValueError(f"{str(path)!r} is not valid JSON: {error}") from error
+    if not isinstance(config, dict):
+        raise ValueError(f"{str(path)!r} is not a JSON object")
+    return config
 
 
 def _is_offline_miss(name: str, error: Exception) -> bool:

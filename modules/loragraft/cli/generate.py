@@ -1,0 +1,98 @@
+"""`loragraft generate`: the main job without a WebUI."""
+
+from __future__ import annotations
+
+import argparse
+import inspect
+import io
+import itertools
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import loragraft
+from loragraft import demo
+from loragraft.cli import models, tags
+
+SAMPLING = {"steps": "num_inference_steps", "width": "width", "height": "height", "guidance": "guidance_scale"}
+
+
+def arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("prompt", help='such as "a cat <lora:glow:0.8>"; the built-in adapters are glow and gold')
+    parser.add_argument("--lora-dir", type=Path, metavar="DIR", help="where tags' names are looked up, at any depth")
+    parser.add_argument("--out", type=Path, metavar="FILE", help="PNG to write (default: the next free image-N.png)")
+    parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
+    for name in ("steps", "width", "height"):
+        parser.add_argument(f"--{name}", type=positive, help="default: the model's")
+    parser.add_argument("--guidance", type=float, help="default: the model's")
+    models.arguments(parser)
+    models.hosting_arguments(parser)
+
+
+def positive(text: str) -> int:
+    if (number := int(text)) < 1:
+        raise ValueError(text)
+    return number
+
+
+def run(args: argparse.Namespace) -> int:
+    # All that can be refused without the model is refused before it loads.
+    prompt, strengths = tags.split(args.prompt)
+    folders = [args.lora_dir] * (args.lora_dir is not None) + [demo.ADAPTERS] * models.is_built_in(args)
+    request = tags.request(strengths, folders)
+    settings = models.settings(args)
+    _check_options(args)
+    if models.is_built_in(args):
+        _warn_if_unknown(prompt)
+
+    pipeline = models.load(args)
+    options = _options(args, pipeline)
+    graft = loragraft.attach(pipeline, settings)
+    try:
+        report = graft.apply(request)
+        print(report.summary())
+        image = pipeline(prompt=prompt, **options).images[0]
+    finally:
+        graft.detach()
+    notes = f"Seed: {args.seed}, Size: {image.width}x{image.height}, Calibration: {report.calibration or 'none'}"
+    print(_save(image, args.out, f"{args.prompt}\n{notes}"))
+    return 0
+
+
+def _check_options(args: argparse.Namespace) -> None:
+    if args.out is not None and (args.out.suffix.lower() != ".png" or args.out.is_dir()):
+        raise ValueError(f"--out {str(args.out)!r} must name a .png file")
+    if not 0 <= args.seed < 2**64:
+        raise ValueError(f"--seed must be from 0 to 2**64 - 1, not {args.seed}")
+    if models.is_built_in(args) and any(side is not None and side % 16 for side in (args.width, args.height)):
+        raise ValueError("--width and --height must be multiples of 16; the built-in model was trained at 64")
+
+
+def _warn_if_unknown(prompt: str) -> None:
+    subjects = {name.split()[-1] for name in demo.names()}
+    if subjects.isdisjoint(re.findall(r"[\w-]+", prompt.lower())):
+        print(f"loragraft: the built-in model draws only what {demo.FOLDER / 'names.txt'} lists", file=sys.stderr)
+
+
+def _options(args: argparse.Namespace, pipeline: Any) -> dict[str, Any]:
+    import torch
+
+    if not hasattr(pipeline, "components") or "prompt" not in inspect.signature(pipeline.__call__).parameters:
+        raise ValueError(f"{args.model!r} is a {type(pipeline).__name__}, not a text-to-image pipeline")
+    given = {key: value for flag, key in SAMPLING.items() if (value := getattr(args, flag)) is not None}
+    # On the CPU, so that a seed means the same noise on every device.
+    return models.sampling(args) | given | {"generator": torch.Generator().manual_seed(args.seed)}
+
+
+def _save(image: Any, path: Path | None, parameters: str) -> Path:
+    from PIL.PngImagePlugin import PngInfo
+
+    info, encoded = PngInfo(), io.BytesIO()
+    info.add_text("parameters", parameters)
+    image.save(encoded, "PNG", pnginfo=info)
+    numbered = (Path(f"image-{number}.png") for number in itertools.count(1))
+    path = path or next(each for each in numbered if not each.exists())
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(encoded.getvalue())
+    return path
