@@ -1,0 +1,199 @@
+"""Summing the layers' inputs while the model runs. It changes no result, and never waits for a device."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from loragraft.calibration import schedule, sketch
+from loragraft.calibration.record import layer_key
+from loragraft.calibration.statistic import Statistic
+from loragraft.calibration.sums import CPU, Sums
+from loragraft.calibration.tap import Tap, view_of
+from loragraft.calibration.watch import watch_input, watch_timestep
+
+if TYPE_CHECKING:
+    from loragraft.layers.discovery import Model
+
+log = logging.getLogger("loragraft")
+FEW_ROWS, HELD_CALLS = 4, 16
+"""Inputs of a few rows, as to modulation layers, are all needed. They are copied, and summed many calls at a time."""
+MOST_VALUES = 2**27
+"""Even a capture of every row thins a single input that is larger than this."""
+
+
+class Capture:
+    """Watches the components in `fingerprints` from `start` to `stop`.
+
+    With `on_forward`, called as each denoiser forward ends, it is automatic: it samples, and keeps to the quota.
+    Without, it takes every row. `resumed` is the number of forwards that an earlier capture has made.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        fingerprints: Mapping[str, str],
+        sketched: bool,
+        on_forward: Callable[[Capture], None] | None = None,
+        resumed: int = 0,
+    ) -> None:
+        self.sketched = sketched
+        self.running = False
+        self.accelerated = False
+        self._model, self._fingerprints, self._on_forward, self._resumed = model, fingerprints, on_forward, resumed
+        self._taps: list[Tap] = []
+        self._clocks: dict[str, schedule.Clock] = {}
+        self._first_readers: dict[int, Tap] = {}
+        self._sums: Sums[Tap] = Sums()
+        self._probes: dict[tuple[int, torch.device, torch.dtype], Tensor] = {}
+        self._undo = ExitStack()
+        self._lock = threading.RLock()
+        self._warned = False
+
+    def start(self) -> None:
+        with ExitStack() as undo:
+            for layer in self._model.layers:
+                if layer.component in self._fingerprints and (view := view_of(layer)) is not None:
+                    key = layer_key(self._fingerprints[layer.component], layer.name)
+                    self._taps.append(tap := Tap(layer, key, view.derive, len(self._taps)))
+                    if layer.escort is not None:
+                        (escort := layer.escort()).install()
+                        undo.callback(escort.remove)
+                    undo.callback(watch_input(view.module, view.pick, partial(self._see, tap)))
+            for name, root in self._model.roots.items():
+                if name in self._model.denoisers and (layers := sum(tap.component == name for tap in self._taps)):
+                    self._clocks[name] = clock = schedule.Clock(layers, self._resumed)
+                    if self._on_forward is not None:
+                        undo.callback(watch_timestep(root, partial(_note, clock)))
+            self._undo, self.running = undo.pop_all(), True
+
+    def stop(self) -> None:
+        self.running = False
+        self._undo.close()
+
+    @property
+    def forwards(self) -> int:
+        """Those of the denoiser that has run the most, the resumed ones among them."""
+        return max((clock.forwards for clock in self._clocks.values()), default=0)
+
+    @property
+    def progress(self) -> float:
+        done = [min(1.0, clock.forwards / schedule.FORWARDS) for clock in self._clocks.values()]
+        return sum(done) / max(1, len(done))
+
+    @property
+    def complete(self) -> bool:
+        clocks = self._clocks.values()
+        return any(clock.worn for clock in clocks) or all(clock.complete for clock in clocks)
+
+    def snapshot(self) -> Callable[[], dict[str, Statistic]]:
+        """The statistics so far, as a function that does the slow part, on any thread."""
+        with self._lock:
+            keys: dict[Tap, list[str]] = {}
+            for tap in self._taps:
+                keys.setdefault(tap.leader or tap, []).append(tap.key)
+                if tap.held:
+                    with self._guarded(tap, tap.held[0].device):
+                        self._add(tap, *tap.release())
+            totals = self._sums.snapshot()
+        return partial(_statistics, totals, keys, self.sketched)
+
+    def _see(self, tap: Tap, x: Tensor, compiled: bool) -> None:
+        if not self.running or not x.is_floating_point() or x.is_meta:
+            return
+        clock = self._clocks.get(tap.component)
+        with self._lock:
+            tap.calls += 1
+            if not self._is_shared(tap, x, compiled) and not tap.failed and not x.is_nested and x.numel():
+                self._visit(tap, x, clock)
+            ended = clock is not None and clock.tick(tap.calls)
+        if ended and self._on_forward is not None:
+            self._on_forward(self)
+
+    def _is_shared(self, tap: Tap, x: Tensor, compiled: bool) -> bool:
+        if compiled or not tap.shareable:  # a compiled graph reuses its buffers, so identity means nothing there
+            tap.leader = None
+            return False
+        if tap.calls == 1 and (first := self._first_readers.get(id(x))) and first.component == tap.component:
+            tap.leader = first
+        if tap.leader is not None and tap.follows(tap.leader, x):
+            return True
+        tap.leader = None
+        tap.remember(x)
+        if tap.calls == 1:
+            self._first_readers[id(x)] = tap
+        return False
+
+    def _visit(self, tap: Tap, x: Tensor, clock: schedule.Clock | None) -> None:
+        count, turn = tap.reader.count(x), tap.calls + self._resumed + tap.number
+        if self._on_forward is None:
+            limit = max(1, MOST_VALUES // tap.width)
+        elif tap.calls > (schedule.FORWARDS if clock is None else schedule.LONGEST):
+            return
+        elif clock is None or schedule.is_visit(turn, count):  # a text encoder may run only once
+            limit = schedule.VISIT_ROWS
+        else:
+            return
+        with self._guarded(tap, x.device):
+            rows = tap.rows(x.detach(), -(-count // limit), turn)
+            few = len(rows) <= FEW_ROWS and self._on_forward is not None and self._sums.has_room(rows.device)
+            if not few or clock is None:
+                self._add(tap, rows)
+                return
+            if tap.held and (len(tap.held) == HELD_CALLS or _layout(tap.held[0]) != _layout(rows)):
+                self._add(tap, *tap.release())
+            tap.held.append(rows.clone())
+
+    def _add(self, tap: Tap, rows: Tensor, count: Tensor | None = None) -> None:
+        rows = rows.to(sketch.working_dtype(rows))
+        self.accelerated |= rows.device != CPU
+        place = tap.width, rows.device, rows.dtype
+        if self.sketched and place not in self._probes:
+            self._probes[place] = sketch.probes(tap.width).to(rows.dtype).to(rows.device, non_blocking=rows.is_cuda)
+        self._sums.add(tap, sketch.measure(rows, self._probes.get(place), count), tap.component in self._clocks)
+
+    @contextmanager
+    def _guarded(self, tap: Tap, device: torch.device) -> Iterator[None]:
+        """The same arithmetic whatever mode the caller is in, and no failure of ours ends a generation."""
+        casting = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+        with torch.inference_mode(), torch.autocast(device.type, enabled=False) if casting else nullcontext():
+            try:
+                yield
+            except torch.OutOfMemoryError:
+                for each in self._taps:
+                    each.held = []
+                self._sums.vacate(device)
+            except Exception as error:
+                tap.failed, tap.held = True, []
+                if not self._warned:
+                    self._warned = True
+                    log.warning("Calibration: the input of %s can't be measured: %s", tap.key.partition("/")[2], error)
+
+
+def _note(clock: schedule.Clock, timestep: Tensor, compiled: bool) -> None:
+    if not timestep.is_meta:
+        clock.note(timestep.detach())
+
+
+def _layout(rows: Tensor) -> tuple[object, ...]:
+    return rows.shape, rows.dtype, rows.device
+
+
+def _statistics(
+    totals: Iterator[tuple[Tap, Tensor]], keys: Mapping[Tap, list[str]], sketched: bool
+) -> dict[str, Statistic]:
+    statistics: dict[str, Statistic] = {}
+    probes: dict[int, Tensor] = {}
+    for tap, sums in totals:
+        if sketched and tap.width not in probes:
+            probes[tap.width] = sketch.probes(tap.width)
+        if (statistic := sketch.summarize(sums, tap.width, probes.get(tap.width))) is not None:
+            statistics.update(dict.fromkeys(keys[tap], statistic))
+    return statistics

@@ -1,0 +1,109 @@
+"""The calibration file: safetensors, versioned, checked when read and written atomically."""
+
+from __future__ import annotations
+
+import json
+import os
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from loragraft.calibration.record import Calibration
+from loragraft.calibration.statistic import COLUMNS, Statistic
+
+FORMAT, VERSION = "loragraft-calibration", 1
+MAX_COUNT = 2**53
+
+
+class CalibrationError(ValueError):
+    """A calibration file that can't be used. The message names the file and the cause."""
+
+
+class NotOursToReplace(CalibrationError):
+    """The file may be perfectly good: it is from a newer version, or we may not read it."""
+
+
+def write(calibration: Calibration, path: Path) -> None:
+    """Whatever happens, `path` is afterwards the whole old file or the whole new one. Raises OSError."""
+    tensors = {
+        f"{index}.{name}": tensor.contiguous()
+        for index, (_, statistic) in enumerate(calibration.groups)
+        for name in ("rms", "codes", "scales")
+        if (tensor := getattr(statistic, name)) is not None
+    }
+    groups = [{"layers": keys, "tokens": statistic.tokens} for keys, statistic in calibration.groups]
+    metadata = {name: str(getattr(calibration, name)) for name in ("id", "checkpoint", "forwards", "task", "position")}
+    content = save(tensors, {"format": FORMAT, "version": str(VERSION), "groups": json.dumps(groups), **metadata})
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f"{path.stem}.{uuid.uuid4().hex}.tmp")  # another process may be writing too
+    try:
+        with temporary.open("xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def read(path: Path) -> Calibration:
+    """The file is neither open nor mapped afterwards."""
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            if metadata.get("format") != FORMAT:
+                raise CalibrationError(f"{path} is not a calibration file")
+            if int(metadata["version"]) > VERSION:
+                raise NotOursToReplace(f"{path} was written by a newer version of loragraft")
+            names = set(file.keys())
+
+            def take(name: str) -> Tensor | None:
+                return file.get_tensor(name).clone() if name in names else None
+
+            calibration = _parsed(metadata, take)
+    except CalibrationError:
+        raise
+    except OSError as error:
+        raise NotOursToReplace(f"{path} can't be read: {error}") from error
+    except (SafetensorError, ValueError, KeyError, TypeError, RuntimeError) as error:
+        raise CalibrationError(f"{path} is damaged: {error}") from error
+    return calibration
+
+
+def _parsed(metadata: dict[str, str], take: Callable[[str], Tensor | None]) -> Calibration:
+    statistics = {}
+    for index, group in enumerate(json.loads(metadata["groups"])):
+        statistic = _checked(group["tokens"], *(take(f"{index}.{name}") for name in ("rms", "codes", "scales")))
+        statistics.update(dict.fromkeys(map(str, group["layers"]), statistic))
+    forwards, position = int(metadata["forwards"]), int(metadata["position"])
+    if not statistics or not 0 <= forwards < MAX_COUNT or not 0 <= position < MAX_COUNT:
+        raise ValueError("its counts are impossible")
+    calibration = Calibration(metadata["checkpoint"], statistics, forwards, metadata["task"], position)
+    if calibration.id != metadata["id"]:
+        raise ValueError("its contents don't match its id")
+    return calibration
+
+
+def _checked(tokens: object, rms: Tensor | None, codes: Tensor | None, scales: Tensor | None) -> Statistic:
+    if type(tokens) is not int or not 0 < tokens < MAX_COUNT:
+        raise ValueError("a token count is impossible")
+    if rms is None or not _is_magnitudes(rms, 1e20):
+        raise ValueError("a layer's RMS is missing or not finite")
+    if codes is None and scales is None:
+        return Statistic(tokens, rms)
+    if codes is None or scales is None or not _is_magnitudes(scales, 1) or len(scales) > COLUMNS:
+        raise ValueError("a layer's sketch is incomplete or not finite")
+    if codes.dtype != torch.int8 or codes.shape != (len(rms), len(scales)):
+        raise ValueError("a layer's sketch has the wrong shape")
+    return Statistic(tokens, rms, codes, scales)
+
+
+def _is_magnitudes(vector: Tensor, limit: float) -> bool:
+    if vector.dtype != torch.float32 or vector.ndim != 1 or not len(vector):
+        return False
+    return bool(((vector >= 0) & (vector <= limit)).all())

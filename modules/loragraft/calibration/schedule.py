@@ -1,0 +1,76 @@
+"""When an automatic capture looks at a layer, and when it has seen enough."""
+
+from __future__ import annotations
+
+from collections import Counter
+from itertools import pairwise
+
+from torch import Tensor
+
+from loragraft.calibration.sums import Transfer
+
+FORWARDS = 48
+"""The quota of denoiser forwards."""
+LONGEST = 4 * FORWARDS
+"""It goes on to the end of a longer schedule, or waits for a second denoiser, up to here."""
+VISIT_ROWS, WANTED_ROWS, LEAST_SHARE = 1024, 8192, 0.25
+"""A visit takes up to 1,024 rows. Together these keep a layer within 65,536 tokens over LONGEST forwards."""
+GOLDEN = 0.6180339887498949
+
+
+def is_visit(turn: float, rows: int) -> bool:
+    """Whether to look on this call. `turn` goes up by one with each call, from a start that differs by layer.
+
+    Kernel launches, not rows, are the cost, so a large input is looked at on a quarter of its calls. The golden ratio
+    spreads those evenly over any period: a CFG pair, or a schedule of any length.
+    """
+    return turn * GOLDEN % 1 < max(LEAST_SHARE, WANTED_ROWS / FORWARDS / min(rows, VISIT_ROWS))
+
+
+class Clock:
+    """Counts a component's forwards by its layers' calls.
+
+    The component's own forward isn't wrapped, since pipelines inspect its signature or call past it. Some layers run
+    twice a forward, and some are skipped by a step cache or never run, so the majority decides.
+    """
+
+    def __init__(self, layers: int, resumed: int = 0) -> None:
+        self.layers = layers
+        self.resumed = resumed
+        self.calls = 0
+        self._reached: Counter[int] = Counter()  # how many layers have had at least so many calls
+        self._timesteps: list[Transfer] = []
+
+    def tick(self, call: int) -> bool:
+        """A layer has had its `call`-th call. True if that ends a forward."""
+        self._reached[call] += 1
+        reached, seen, before = self._reached[call], self._reached[1], self.calls
+        # While few of the layers have run, this may still be the first forward, looping over one of them.
+        settled = call > 1 and (2 * seen > self.layers or call > FORWARDS)
+        if reached == self.layers or (settled and reached == seen):
+            self.calls = max(before, call)
+        elif (settled and 2 * reached > seen) or (call > LONGEST and 8 * reached >= seen):
+            self.calls = max(before, call - 1)
+        return self.calls > before
+
+    @property
+    def forwards(self) -> int:
+        return self.resumed + self.calls
+
+    @property
+    def worn(self) -> bool:
+        return self.forwards >= LONGEST
+
+    @property
+    def complete(self) -> bool:
+        return self.worn or (self.calls > 0 and self.forwards >= FORWARDS and not self._mid_schedule())
+
+    def note(self, timestep: Tensor) -> None:
+        if len(self._timesteps) < LONGEST and timestep.numel():
+            self._timesteps.append(Transfer(timestep.amax().float()))
+
+    def _mid_schedule(self) -> bool:
+        """Whether all forwards so far were the early steps of one generation, as with 50 steps of true CFG."""
+        steps = [float(transfer.wait()) for transfer in self._timesteps if transfer.arrived()]
+        descending = all(earlier >= later for earlier, later in pairwise(steps))
+        return bool(steps) and descending and steps[0] > steps[-1] > 0.1 * steps[0]

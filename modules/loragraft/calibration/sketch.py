@@ -1,0 +1,88 @@
+"""The one-pass sums of a layer's input rows x, and the statistic that they come to.
+
+Sums are one flat float32 vector, so that adding two is one kernel: Σ (xΩ)ᵀx as (columns, width), then Σ x², then the
+number of rows. Ω is fixed, so sums from any devices add.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from functools import cache
+
+import numpy
+import torch
+from torch import Tensor
+
+from loragraft.calibration.statistic import COLUMNS, Statistic
+
+
+def probes(width: int) -> Tensor:
+    """Ω (width, COLUMNS): signs from a hash, which touches no RNG, and small enough that xΩ can't overflow float16."""
+    bits = numpy.frombuffer(hashlib.shake_128(b"loragraft sketch").digest(width * COLUMNS // 8), numpy.uint8)
+    signs = torch.from_numpy(numpy.unpackbits(bits)).view(width, COLUMNS).float().mul_(2).sub_(1)
+    return signs.mul_(2.0 ** -(width - 1).bit_length())
+
+
+def sums_length(width: int, sketched: bool) -> int:
+    return width * (COLUMNS * sketched + 1) + 1
+
+
+def working_dtype(rows: Tensor) -> torch.dtype:
+    """16-bit rows stay so where their product can come out in float32: no copy is made, and tensor cores do it."""
+    halved = rows.is_cuda and rows.dtype in (torch.bfloat16, torch.float16)
+    return rows.dtype if halved and _widens(rows.device, rows.dtype) else torch.float32
+
+
+@cache
+def _widens(device: torch.device, dtype: torch.dtype) -> bool:
+    ones = torch.ones(8, 8, device=device, dtype=dtype)
+    try:
+        torch.mm(ones, ones, out_dtype=torch.float32, out=torch.empty(8, 8, device=device, dtype=torch.float32))
+    except (TypeError, RuntimeError):  # before torch 2.8, and on some cards
+        return False
+    return True
+
+
+def measure(rows: Tensor, omega: Tensor | None, count: Tensor | None = None) -> Tensor:
+    """The sums of `rows` (n, width), or zeros if any is NaN or Inf. Nothing here waits for the device.
+
+    `count` is the number of rows that aren't padding.
+    """
+    width = rows.shape[1]
+    sums = rows.new_empty(sums_length(width, omega is not None), dtype=torch.float32)
+    squares = sums[-width - 1 : -1]
+    torch.linalg.vector_norm(rows, dim=0, dtype=torch.float32, out=squares).square_()
+    sums[-1:].fill_(len(rows) if count is None else count)
+    if omega is not None:
+        sketch, projected = sums[: -width - 1].view(COLUMNS, width), (rows @ omega).T
+        if rows.dtype == torch.float32:
+            torch.mm(projected, rows, out=sketch)
+        else:
+            torch.mm(projected, rows, out_dtype=torch.float32, out=sketch)
+    # Ω is so small that the sketch is finite wherever the squares' total is. NaN compares false.
+    return torch.where(squares.sum() < math.inf, sums, _ZERO)
+
+
+_ZERO = torch.zeros((), dtype=torch.float32, device="cpu")
+
+
+def summarize(sums: Tensor, width: int, omega: Tensor | None) -> Statistic | None:
+    """The statistic of sums on the CPU; None if they hold no row, or have overflowed."""
+    tokens = float(sums[-1])
+    if not tokens or not math.isfinite(sums.sum(dtype=torch.float64)):
+        return None
+    rms = (sums[-width - 1 : -1] / tokens).sqrt()
+    if omega is None:
+        return Statistic(round(tokens), rms)
+    return Statistic.packed(round(tokens), rms, _nystrom(sums[: -width - 1].view(COLUMNS, width) / tokens, omega))
+
+
+def _nystrom(sketch: Tensor, omega: Tensor) -> Tensor:
+    """L (width, COLUMNS) with L·Lᵀ = Y (ΩᵀY)⁺ Yᵀ ≈ C, from Yᵀ = (CΩ)ᵀ."""
+    core = (sketch @ omega).double()
+    values, vectors = torch.linalg.eigh((core + core.T) / 2)
+    # The core is symmetric but for rounding, so its asymmetry tells how much there was, whatever the dtype or device.
+    noise = max(float((core - core.T).norm()) / 4, 1e-6 * float(values[-1]), 1e-70)
+    inverse_root = torch.where(values > noise, (values + noise).rsqrt(), 0.0)
+    return sketch.T @ (vectors * inverse_root).float()

@@ -1,0 +1,111 @@
+"""Running sums, kept on the device where they arise while it has room, and on the host otherwise."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Hashable, Iterator
+from contextlib import nullcontext
+from typing import Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+K = TypeVar("K", bound=Hashable)
+DEVICE_BYTES = 464_000_000
+"""The most that sums take on one GPU. FLUX.1's transformer just fits."""
+SPARE_BYTES = 2 * 2**30
+"""With less than this free, a GPU holds no sums."""
+CPU = torch.device("cpu")
+
+
+class Transfer:
+    """A tensor on its way to the host. From a CUDA device, starting it waits for nothing."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor.to(CPU, non_blocking=tensor.is_cuda)
+        self._event = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
+
+    def arrived(self) -> bool:
+        return self._event is None or self._event.query()
+
+    def wait(self) -> Tensor:
+        if self._event is not None:
+            self._event.synchronize()
+        return self._tensor
+
+
+def room_on(device: torch.device) -> int:
+    """How many bytes of sums a device may hold."""
+    if device.type != "cuda":
+        return DEVICE_BYTES
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return DEVICE_BYTES if torch.cuda.mem_get_info(device)[0] + cached >= SPARE_BYTES else 0
+
+
+class Sums(Generic[K]):
+    """One total for each key and device."""
+
+    def __init__(self) -> None:
+        self._totals: dict[tuple[K, torch.device], Tensor] = {}
+        self._arriving: deque[tuple[K, Transfer]] = deque()
+        self._room: dict[torch.device, int] = {}
+
+    def has_room(self, device: torch.device, size: int = 1) -> bool:
+        if device not in self._room:
+            self._room[device] = room_on(device)
+        return device == CPU or self._room[device] >= size
+
+    def add(self, key: K, part: Tensor, often: bool) -> None:
+        """`part` becomes ours. Sums that aren't added to `often` don't deserve a GPU's memory."""
+        if (total := self._totals.get((key, part.device))) is not None:
+            total.add_(part)
+        elif part.device == CPU or (often and self.has_room(part.device, part.nbytes)):
+            self._totals[key, part.device] = part
+            self._room[part.device] = self._room.get(part.device, 0) - part.nbytes
+        else:
+            self._arriving.append((key, Transfer(part)))
+        while self._arriving and self._arriving[0][1].arrived():
+            self._land(*self._arriving.popleft())
+
+    def vacate(self, device: torch.device) -> None:
+        """Memory ran out: give the device's share back, and take none again."""
+        self._room[device] = 0
+        for key, place in list(self._totals):
+            if place == device != CPU:
+                self._land(key, Transfer(self._totals.pop((key, place))))
+
+    def snapshot(self) -> Iterator[tuple[K, Tensor]]:
+        """Every key's total over all devices, on the host. It may be iterated on another thread.
+
+        If sums are still being added to, one may be read a visit ahead of its count, which a checkpoint can bear.
+        """
+        parts: dict[K, list[Tensor | Transfer]] = {}
+        for (key, _), total in list(self._totals.items()):
+            parts.setdefault(key, []).append(total)
+        for key, transfer in list(self._arriving):
+            parts.setdefault(key, []).append(transfer)
+        # Copies go on a stream of their own, so that they don't queue behind the model's next steps.
+        streams = {device: torch.cuda.Stream(device) for device in self._room if device.type == "cuda"}
+        for device, stream in streams.items():
+            stream.wait_stream(torch.cuda.current_stream(device))
+        return _fetched(parts, streams)
+
+    def _land(self, key: K, transfer: Transfer) -> None:
+        if (total := self._totals.get((key, CPU))) is not None:
+            total.add_(transfer.wait())
+        else:
+            self._totals[key, CPU] = transfer.wait().clone()  # the pinned buffer goes back to its pool
+
+
+def _fetched(
+    parts: dict[K, list[Tensor | Transfer]], streams: dict[torch.device, torch.cuda.Stream]
+) -> Iterator[tuple[K, Tensor]]:
+    def fetch(part: Tensor | Transfer) -> Tensor:
+        if isinstance(part, Transfer):
+            return part.wait()
+        with torch.cuda.stream(streams[part.device]) if part.is_cuda else nullcontext():
+            return Transfer(part).wait()
+
+    for key in list(parts):
+        first, *others = map(fetch, parts.pop(key))
+        yield key, sum(others, first)

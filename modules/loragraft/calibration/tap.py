@@ -1,0 +1,66 @@
+"""One watched layer: which rows of its input are summed, and which other layer reads the same tensor."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from loragraft.calibration.rows import Patches, Tokens
+from loragraft.layers.view import InputView
+
+if TYPE_CHECKING:
+    from loragraft.layers.base import Layer
+
+
+def view_of(layer: Layer) -> InputView | None:
+    """An embedding and a transposed convolution have their inputs on the rows of their terms: nothing to weight."""
+    if layer.op not in ("linear", "conv"):
+        return None
+    if hasattr(layer, "input_view"):
+        return layer.input_view()
+    return None if layer.tap is None else InputView(layer.tap)
+
+
+class Tap:
+    """It holds no module. `leader` is the tap whose statistic it shares, if there is one."""
+
+    def __init__(self, layer: Layer, key: str, derive: Callable[[Tensor], Tensor] | None, number: int) -> None:
+        self.key, self.component, self.width, self.number = key, layer.component, layer.size[1], number
+        self.reader = Patches(layer.module) if layer.op == "conv" else Tokens()
+        self.derive = derive
+        self.shareable = layer.op == "linear" and derive is None
+        self.calls = 0
+        self.failed = False
+        self.leader: Tap | None = None
+        self.held: list[Tensor] = []
+        self._last: tuple[weakref.ref[Tensor], int] | None = None
+
+    def rows(self, x: Tensor, stride: int, phase: int) -> Tensor:
+        rows = self.reader.take(x, stride, phase)
+        if self.derive is not None:
+            rows = self.derive(rows)
+        return rows if rows.shape[1] == self.width else rows[:, : self.width]  # a control LoRA widens the input
+
+    def remember(self, x: Tensor) -> None:
+        self._last = weakref.ref(x), _version(x)
+
+    def follows(self, other: Tap, x: Tensor) -> bool:
+        """Whether `other` has just been given this very tensor, and as often as this tap."""
+        if other._last is None or other._last[0]() is not x or other._last[1] != _version(x):
+            return False
+        return other is not self and other.calls == self.calls and other.width == self.width
+
+    def release(self) -> tuple[Tensor, Tensor]:
+        """The held calls' rows and their number, with the calls that hold NaN or Inf zeroed and not counted."""
+        calls, self.held = torch.stack(self.held), []
+        finite = torch.linalg.vector_norm(calls, dim=(1, 2), dtype=torch.float32) < torch.inf
+        return torch.where(finite[:, None, None], calls, 0).flatten(0, 1), finite.sum() * calls.shape[1]
+
+
+def _version(x: Tensor) -> int:
+    """It shows a change in place. Inference tensors don't count theirs, and are taken at face value."""
+    return 0 if x.is_inference() else x._version

@@ -1,0 +1,109 @@
+"""`loragraft calibrate`: capture a pipeline's activation statistics ahead of time, or merge calibrations."""
+
+from __future__ import annotations
+
+import argparse
+import hashlib
+import inspect
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import loragraft
+from loragraft.cli import models
+
+if TYPE_CHECKING:
+    from loragraft.calibration import Calibration, Calibrator
+
+DEFAULT_COUNT = 16
+CHECKPOINT_SECONDS = 30
+
+
+def arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--prompts", type=Path, metavar="FILE", help="one to a line (default: a built-in list)")
+    parser.add_argument(
+        "--count", type=_positive, help=f"use the first N prompts (default: all of FILE, or {DEFAULT_COUNT} built in)"
+    )
+    parser.add_argument("--steps", type=_positive, help="denoising steps (default: the pipeline's)")
+    parser.add_argument("--size", type=_positive, metavar="PIXELS", help="width and height (default: the pipeline's)")
+    parser.add_argument("--seed", type=int, default=0, help="of the first picture; the others count up from it")
+    parser.add_argument("--calibration", choices=("covariance", "rms"), default="covariance", help="what to capture")
+    parser.add_argument("--add", action="store_true", help="merge into the stored calibration instead of replacing it")
+    parser.add_argument(
+        "--merge", type=Path, nargs="+", metavar="FILE", help="merge these into the stored one, and generate nothing"
+    )
+    models.arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from loragraft.calibration import files
+
+    others = [files.read(path) for path in args.merge or ()]
+    prompts = [] if others else _prompts(args)
+    model = models.load(args)
+    graft = loragraft.attach(model, models.settings(args, capture=False))
+    calibrator = graft.calibrator
+    try:
+        if others:
+            _merge(calibrator, others, args.merge)
+        else:
+            _capture(calibrator, model, prompts, args)
+        status = calibrator.status()
+    finally:
+        graft.detach()
+    if status.path is None or status.problem is not None:
+        print(f"loragraft: no calibration was stored: {status.problem}", file=sys.stderr)
+        return 1
+    print(
+        f"Calibration {status.id} ({status.kind}): {status.layers} layers, {status.forwards} forwards, "
+        f"{status.bytes / 1e6:.1f} MB\n{status.path}"
+    )
+    return 0
+
+
+def _capture(calibrator: Calibrator, pipeline: Any, prompts: Sequence[str], args: argparse.Namespace) -> None:
+    import torch
+    from tqdm import tqdm
+
+    if isinstance(pipeline, torch.nn.Module) or "prompt" not in inspect.signature(pipeline.__call__).parameters:
+        raise ValueError(f"{args.model!r} is not a pipeline that takes a prompt; use graft.calibrating() from Python")
+    asked = {"num_inference_steps": args.steps, "height": args.size, "width": args.size}
+    options = models.sampling(args) | {name: value for name, value in asked.items() if value is not None}
+    pipeline.set_progress_bar_config(disable=True)
+    task = hashlib.sha256(ascii((prompts, sorted(options.items()), args.seed)).encode()).hexdigest()[:16]
+    with calibrator.calibrating(task, add=args.add) as capture:
+        done = capture.position
+        for prompt in tqdm(prompts[done:], "Calibrating", len(prompts), initial=done, unit="picture"):
+            generator = torch.Generator().manual_seed(args.seed + capture.position)
+            pipeline(prompt=prompt, generator=generator, output_type="latent", **options)
+            capture.position += 1
+            if time.monotonic() > capture.saved_at + CHECKPOINT_SECONDS:
+                calibrator.checkpoint(capture)
+
+
+def _merge(calibrator: Calibrator, others: Sequence[Calibration], paths: Sequence[Path]) -> None:
+    for other, path in zip(others, paths, strict=True):
+        if other.checkpoint != calibrator.fingerprint:
+            raise ValueError(f"{str(path)!r} is the calibration of another checkpoint")
+    calibrator.merge(others)
+
+
+def _prompts(args: argparse.Namespace) -> list[str]:
+    from loragraft import demo
+    from loragraft.calibration.prompts import PROMPTS, read_prompts
+
+    if args.prompts is not None:
+        return read_prompts(args.prompts)[: args.count]
+    count = args.count or DEFAULT_COUNT
+    if models.is_built_in(args):  # it knows no other words
+        names = demo.names()
+        return names[:: max(1, len(names) // count)][:count]
+    return [PROMPTS[index % len(PROMPTS)] for index in range(count)]
+
+
+def _positive(text: str) -> int:
+    if (number := int(text)) < 1:
+        raise argparse.ArgumentTypeError("must be 1 or more")
+    return number
