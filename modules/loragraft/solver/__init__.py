@@ -8,6 +8,6 @@ No inverse of S is taken, so dead channels and outliers can't blow up.
 """
 
 from loragraft.solver.problem import Problem, Solution
-from loragraft.solver.schedule import solve
+from loragraft.solver.schedule import batch_size, solve
 
-__all__ = ["Problem", "Solution", "solve"]
+__all__ = ["Problem", "Solution", "batch_size", "solve"]

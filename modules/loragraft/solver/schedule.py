@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 
 import torch
 
@@ -40,6 +41,12 @@ def solve(problems: Sequence[Problem]) -> list[Solution]:
     return [solutions[index] for index in range(len(problems))]
 
 
+def batch_size(problem: Problem) -> int:
+    """How many problems like this one to hand over at once. Fewer take as long, since a batch is padded."""
+    batched = _has_bfloat16(torch.device(problem.device)) and fast.suits(problem)
+    return max(1, fast.batch_size(problem, WORKSPACE)) if batched else 1
+
+
 def _check(problem: Problem) -> None:
     if not problem.terms or any(term.shape != problem.shape for term in problem.terms):
         raise ValueError("a problem needs at least one term, and terms of one shape")
@@ -56,14 +63,14 @@ def _nothing(problem: Problem) -> Solution:
 
 
 def _groups(problems: dict[int, Problem]) -> list[list[int]]:
-    able = {device for device in {problem.device for problem in problems.values()} if _has_bfloat16(device)}
     groups: dict[Hashable, list[int]] = {}
     for index, problem in problems.items():
-        if problem.device in able and fast.suits(problem):
+        if _has_bfloat16(problem.device) and fast.suits(problem):
             groups.setdefault(fast.signature(problem), []).append(index)
     return list(groups.values())
 
 
+@cache
 def _has_bfloat16(device: torch.device) -> bool:
     if device.type != "cuda":
         return False
