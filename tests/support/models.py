@@ -26,7 +26,8 @@ def tiny_flux(weights_dtype="uint4", seed=0, dtype=torch.float32, config=None, *
     }
     with torch.random.fork_rng():
         torch.manual_seed(seed)
-        model = FluxTransformer2DModel(**sizes | (config or {})).eval().requires_grad_(False).to(dtype)
+        model = FluxTransformer2DModel(**sizes | (config or {})).eval().requires_grad_(False)
+        torch.nn.Module.to(model, dtype)  # diffusers' own `to` warns on every call
         return model if weights_dtype is None else quantize(model, weights_dtype, **options)
 
 

@@ -18,6 +18,7 @@ class Site(ABC):
     shape: the logical weight's, such as (out, in), (out, in/groups, *kernel) or a norm's (width,).
     op: "linear", "conv", "conv_transpose", "embedding" or "parameter".
     takes_bias: whether a bias change can be hosted. A linear or a convolution takes one even if it has no bias.
+    bias_size: the length of that change: the weight's rows, except on a transposed convolution.
     """
 
     component: str
@@ -25,6 +26,7 @@ class Site(ABC):
     shape: tuple[int, ...]
     op: str
     takes_bias: bool
+    bias_size: int
 
     @property
     def size(self) -> tuple[int, int]:

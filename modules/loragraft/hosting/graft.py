@@ -67,10 +67,17 @@ class Graft:
 
     def apply(self, request: Mapping[Any, float | Use]) -> Report:
         """Replace the previous request with {path: strength}. After any error, the previous request still stands."""
+        return self._apply(request, self._calibration)
+
+    def adjust(self, request: Mapping[Any, float | Use]) -> Report:
+        """`apply` within a generation: it keeps the calibration of the last request, even if a newer one is ready."""
+        return self._apply(request, lambda: self._standing.calibration)
+
+    def _apply(self, request: Mapping[Any, float | Use], calibrated: Callable[[], Calibration | None]) -> Report:
         started = time.perf_counter()
         with self._working():
             entries = parse(request)
-            calibration = self._calibration()
+            calibration = calibrated()
             try:
                 prepared = [self._prepared(entry, calibration) for entry in entries]
                 fresh = [each not in self._standing.prepared for each in prepared]
@@ -85,21 +92,22 @@ class Graft:
             return Report(
                 self._standing.rows,
                 strengths,
-                [(entry.label, each.seconds, each.skipped) for entry, each in zip(entries, prepared, strict=True)],
+                [each.source(entry.label) for entry, each in zip(entries, prepared, strict=True)],
                 [notice for said in notices for notice in said],
                 None if calibration is None else calibration.id,
                 time.perf_counter() - started,
             )
 
-    def inspect(self, path: StrPath) -> Report:
+    def inspect(self, path: StrPath, use: float | Use = 1.0) -> Report:
         """What `apply` would do with a file, from its header. It changes nothing, and works on a meta-device model."""
         with self._working():
-            entry = Entry(os.fspath(path), Use())
+            (entry,) = parse({path: use})
             sketch = outline(entry, self.model, self._settings)
             strengths = entry.strengths(sketch.names)
             loads = lay_out(slots_of([sketch], strengths), [entry.label], self._settings, None)
-            sources = [(entry.label, 0.0, sketch.skipped)]
-            return Report(rows_of(loads, [entry]), strengths, sources, self._notices(entry, sketch))
+            return Report(
+                rows_of(loads, [entry]), strengths, [sketch.source(entry.label)], self._notices(entry, sketch)
+            )
 
     @contextmanager
     def calibrating(self) -> Iterator[None]:
@@ -150,7 +158,8 @@ class Graft:
             self.request = entries
             return
         loads = lay_out(slots_of(prepared, strengths), labels, self._settings, calibration)
-        self._swap(Standing(shape, prepared, rows_of(loads, entries), Mounted(loads, strengths)), entries)
+        mounted = Mounted(loads, strengths)
+        self._swap(Standing(shape, prepared, rows_of(loads, entries), mounted, calibration), entries)
 
     def _swap(self, new: Standing, entries: Sequence[Entry]) -> None:
         old, before = self._standing, self.request
@@ -188,7 +197,7 @@ class Graft:
         """One piece of work at a time, on the model as it is now, whatever modes the caller is in."""
         with self._lock, torch.inference_mode(False), torch.no_grad(), _no_autocast():
             if self._detached:
-                raise RuntimeError("this graft is detached, or its model was unloaded; attach again")
+                raise RuntimeError("this graft was detached, or its model was freed: a graft keeps no model alive")
             self._follow()
             yield
 

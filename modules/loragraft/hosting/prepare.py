@@ -20,6 +20,7 @@ from loragraft.errors import AdapterError
 from loragraft.hosting import widening
 from loragraft.hosting.compression import Compressed, Job, compress
 from loragraft.hosting.planner import Planner, stand_in
+from loragraft.hosting.report import Source
 from loragraft.hosting.request import Entry, Name
 from loragraft.layers.base import Layer, Part
 from loragraft.layers.discovery import LayerSite, Model
@@ -81,6 +82,13 @@ class Prepared:
         return tuple((piece.layer.component, piece.name) for piece in self.pieces)
 
     @cached_property
+    def components(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(component for component, _ in self.names))
+
+    def source(self, label: str) -> Source:
+        return Source(label, self.seconds, self.skipped, self.components)
+
+    @cached_property
     def nbytes(self) -> int:
         return sum(piece.nbytes() for piece in self.pieces)
 
@@ -92,8 +100,13 @@ def prepare(entry: Entry, model: Model, settings: Settings, calibration: Calibra
     pieces: list[Piece] = []
     solved = False
     jobs = _plan(adapter.deltas(entry.use.max_rank), entry, model, settings, pieces)
-    for index, result in compress(jobs, calibration, settings):
-        pieces[index], solved = pieces[index].with_result(result), True
+    try:
+        for index, result in compress(jobs, calibration, settings):
+            pieces[index], solved = pieces[index].with_result(result), True
+    except AdapterError as error:
+        if entry.path.name in str(error):
+            raise
+        raise AdapterError(f"{entry.label}: {error}") from error  # from a layer, which doesn't know the file
     return Prepared(pieces, list(adapter.skipped), list(adapter.warnings), solved, time.perf_counter() - started)
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
+from typing import NamedTuple
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,10 @@ class Skipped:
 
 @dataclass(frozen=True)
 class AdapterReport:
-    """One adapter's totals. `retained` is its layers' mean; `seconds` went into reading and compressing it, once."""
+    """One adapter's totals. `retained` is its layers' mean; `seconds` went into reading and compressing it, once.
+
+    components: those that the file reaches, at any strength.
+    """
 
     adapter: str
     layers: int
@@ -49,6 +53,16 @@ class AdapterReport:
     retained: float
     bytes: int
     seconds: float
+    components: tuple[str, ...] = ()
+
+
+class Source(NamedTuple):
+    """What a report is told of one file."""
+
+    adapter: str
+    seconds: float
+    skipped: Sequence[tuple[str, str]]
+    components: tuple[str, ...] = ()
 
 
 class Report:
@@ -61,7 +75,7 @@ class Report:
         self,
         rows: Sequence[tuple[LayerReport, int]] = (),
         strengths: Sequence[float] = (),
-        sources: Sequence[tuple[str, float, Sequence[tuple[str, str]]]] = (),
+        sources: Sequence[Source] = (),
         warnings: Sequence[str] = (),
         calibration: str | None = None,
         seconds: float = 0.0,
@@ -77,7 +91,7 @@ class Report:
 
     @cached_property
     def skipped(self) -> list[Skipped]:
-        return [Skipped(label, key, reason) for label, _, skipped in self._sources for key, reason in skipped]
+        return [Skipped(source.adapter, key, reason) for source in self._sources for key, reason in source.skipped]
 
     @cached_property
     def adapters(self) -> list[AdapterReport]:
@@ -89,8 +103,9 @@ class Report:
                 fmean([row.retained for row in rows] or [1.0]),
                 sum(row.bytes for row in rows),
                 seconds,
+                components,
             )
-            for label, seconds, _ in self._sources
+            for label, seconds, _, components in self._sources
         ]
 
     @cached_property

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
+from loragraft.calibration import Calibration
 from loragraft.hosting.layout import Load, Slot
 from loragraft.hosting.mounting import Mounted
 from loragraft.hosting.prepare import Prepared
@@ -20,6 +21,7 @@ class Standing:
     prepared: Sequence[Prepared] = ()
     rows: Sequence[tuple[LayerReport, int]] = ()
     mounted: Mounted = field(default_factory=Mounted)
+    calibration: Calibration | None = None
 
 
 def slots_of(prepared: Sequence[Prepared], strengths: Sequence[float]) -> list[Slot]:
@@ -33,9 +35,10 @@ def rows_of(loads: Sequence[Load], entries: Sequence[Entry]) -> list[tuple[Layer
     lines = []
     for load in loads:
         layer, dtype = load.layer, load.layer.dtype
+        route = load.route.label(layer, [term for delta in load.deltas for term in delta.terms])
         for slot in load.slots:
             piece = slot.piece
-            place = entries[slot.adapter].label, layer.component, piece.name, load.route.name
+            place = entries[slot.adapter].label, layer.component, piece.name, route
             line = LayerReport(*place, piece.exact, piece.rank(), piece.nbytes(dtype), piece.retained, piece.weighting)
             lines.append((slot.index, line))
     merged: dict[tuple[str, str, str], tuple[LayerReport, int]] = {}

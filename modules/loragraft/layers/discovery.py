@@ -27,6 +27,7 @@ class LayerSite(Site):
     def __init__(self, name: str, layer: Layer, part: Part) -> None:
         self.component, self.name, self.shape, self.op = layer.component, name, part.shape, layer.op
         self.takes_bias = layer.takes_bias
+        self.bias_size = layer.module.out_channels if layer.op == "conv_transpose" else part.shape[0]
         self.holders = [(layer, part)]
 
     def add(self, layer: Layer, part: Part) -> None:

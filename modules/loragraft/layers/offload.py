@@ -13,10 +13,10 @@ from torch import Tensor, nn
 def execution_device(lineage: Sequence[nn.Module]) -> torch.device | None:
     """Where the nearest offload hook runs a module. `lineage` is the module, then its ancestors."""
     for module in lineage:
-        for hook in _accelerate_hooks(module):
+        for hook in accelerate_hooks(module):
             if (device := getattr(hook, "execution_device", None)) is not None:
                 return torch.device(device)
-        if (group := _offload_group(module)) is not None:
+        if (group := offload_group(module)) is not None:
             return torch.device(group.onload_device)
     return None
 
@@ -25,7 +25,7 @@ def stored(module: nn.Module, name: str) -> Tensor | None:
     """A parameter's or buffer's values, without moving anything. Sequential offload leaves only meta tensors."""
     tensor = getattr(module, name, None)
     if isinstance(tensor, Tensor) and tensor.is_meta:
-        for hook in _accelerate_hooks(module):
+        for hook in accelerate_hooks(module):
             if getattr(hook, "weights_map", None) is not None:
                 return hook.weights_map[name]
     return tensor
@@ -36,7 +36,7 @@ def resident(lineage: Sequence[nn.Module]) -> Iterator[None]:
     """Within it, the module's own tensors hold their values, as they do during its forward."""
     with ExitStack() as undo:
         for module in lineage:
-            for hook in _accelerate_hooks(module):
+            for hook in accelerate_hooks(module):
                 if getattr(hook, "offload", False) is True and (module is lineage[0] or hook.place_submodules):
                     hook.pre_forward(module)
                     undo.callback(hook.post_forward, module, None)
@@ -53,14 +53,14 @@ def on_disk(lineage: Sequence[nn.Module]) -> bool:
 
 
 def _nearest_group(lineage: Sequence[nn.Module]) -> Any:
-    return next(filter(None, map(_offload_group, lineage)), None)
+    return next(filter(None, map(offload_group, lineage)), None)
 
 
-def _accelerate_hooks(module: nn.Module) -> Sequence[Any]:
+def accelerate_hooks(module: nn.Module) -> Sequence[Any]:
     hook = vars(module).get("_hf_hook")
     return () if hook is None else getattr(hook, "hooks", (hook,))
 
 
-def _offload_group(module: nn.Module) -> Any:
+def offload_group(module: nn.Module) -> Any:
     hooks = getattr(vars(module).get("_diffusers_hook"), "hooks", {})
     return getattr(hooks.get("group_offloading"), "group", None)

@@ -55,6 +55,10 @@ class Route(ABC):
     def build(self, layer: Layer, stack: Stack) -> Mount:
         """Allocate all that the stack needs and change nothing: the previous request may still be on the layer."""
 
+    def label(self, layer: Layer, terms: Sequence[Term]) -> str:
+        """What the report calls it when it carries these terms."""
+        return self.name
+
     def max_rank(self, layer: Layer) -> int | None:
         """The most ranks that it carries in all, if there is a limit."""
         return None

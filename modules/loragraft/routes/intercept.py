@@ -18,7 +18,7 @@ from torch import nn
 
 from loragraft.routes.base import Mount
 
-_CHAIN, _INNER = "_loragraft_chain", "_loragraft_inner"
+Place = tuple[dict[str, Any], str]
 
 
 class Interceptor:
@@ -48,80 +48,120 @@ class Intercepting(Mount):
             release(module, self._interceptor)
 
 
+class _Link:
+    """One wrapping of a forward. `foreign` is what it wraps, if that is not the module's own forward."""
+
+    def __init__(self, foreign: Callable[..., Any] | None) -> None:
+        self.foreign = foreign
+        self.chain: tuple[Interceptor, ...] = ()
+
+
+_made: weakref.WeakKeyDictionary[nn.Module, list[weakref.ref[_Link]]] = weakref.WeakKeyDictionary()
+"""Finds a link again after someone else's wrapper has buried it. Emptied, it only passes calls through."""
+
+
 def intercept(module: nn.Module, interceptor: Interceptor) -> None:
-    state = vars(module)
-    others = [other for other in state.get(_CHAIN, ()) if other is not interceptor]
-    state[_CHAIN] = tuple(sorted([*others, interceptor], key=lambda each: each.depth))
-    if _keeping(module, _forward):
-        return
-    if (key := _foreign(module)) is not None:
-        state[_INNER] = state[key]
-    for holder, name in _keeping(module, type(module).forward) or [(state, key or "forward")]:
-        holder[name] = MethodType(_forward, module)
+    link = _link(module) or _wrap(module)
+    others = [other for other in link.chain if other is not interceptor]
+    link.chain = tuple(sorted([*others, interceptor], key=lambda each: each.depth))
 
 
 def release(module: nn.Module, interceptor: Interceptor) -> None:
     """Take one interceptor off. After the last, no trace is left."""
-    state = vars(module)
-    if chain := tuple(other for other in state.get(_CHAIN, ()) if other is not interceptor):
-        state[_CHAIN] = chain
-        return
-    for holder, key in _keeping(module, _forward):
-        if holder is state and key == "forward" and _INNER not in state:
-            del state[key]
+    for link in _links(module):
+        link.chain = tuple(other for other in link.chain if other is not interceptor)
+    for holder, key in _ours(module):
+        link = holder[key].args[1]
+        if link.chain:
+            continue
+        if link.foreign is None and holder is vars(module) and key == "forward":
+            del holder[key]
         else:
-            holder[key] = state.get(_INNER) or MethodType(type(module).forward, module)
-    state.pop(_CHAIN, None)
-    state.pop(_INNER, None)
+            holder[key] = MethodType(type(module).forward, module) if link.foreign is None else link.foreign
+
+
+def interceptors(module: nn.Module) -> tuple[Interceptor, ...]:
+    return tuple(interceptor for link in _links(module) for interceptor in link.chain)
+
+
+def has_foreign_forward(module: nn.Module) -> bool:
+    """For a route that would replace the forward: whether it is someone else's, which must still run."""
+    return _foreign(module) is not None
 
 
 @contextmanager
 def paused(module: nn.Module) -> Iterator[None]:
     """Within it, no interceptor runs on the module or below it."""
-    chains = [(state, state[_CHAIN]) for state in map(vars, module.modules()) if _CHAIN in state]
+    chains = [(link, link.chain) for each in module.modules() for link in _links(each)]
     try:
-        for state, _ in chains:
-            state[_CHAIN] = ()
+        for link, _ in chains:
+            link.chain = ()
         yield
     finally:
-        for state, chain in chains:
-            state[_CHAIN] = chain
+        for link, chain in chains:
+            link.chain = chain
 
 
 def bare_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """The module's forward with no adapter, hook or offload around it."""
-    key = _foreign(module)
-    return _innermost(module, *args, **kwargs) if key is None else vars(module)[key](*args, **kwargs)
+    foreign = _foreign(module)
+    return type(module).forward(module, *args, **kwargs) if foreign is None else foreign(*args, **kwargs)
 
 
-def _innermost(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    inner = getattr(module, _INNER, None)
-    return type(module).forward(module, *args, **kwargs) if inner is None else inner(*args, **kwargs)
-
-
-def _forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    call = partial(_innermost, module)
-    for interceptor in getattr(module, _CHAIN, ())[::-1]:
+def _forward(module: nn.Module, link: _Link, /, *args: Any, **kwargs: Any) -> Any:
+    call = partial(type(module).forward, module) if link.foreign is None else link.foreign
+    for interceptor in link.chain[::-1]:
         call = partial(interceptor.__call__, call, module)
     if not args and "input" in kwargs:  # torch's layers can be called so; interceptors take the input by position
         args = (kwargs.pop("input"),)
     return call(*args, **kwargs)
 
 
-def _keeping(module: nn.Module, function: object) -> list[tuple[dict[str, Any], str]]:
-    """Every place that keeps this function as the module's forward: the module, accelerate, diffusers' hooks."""
+def _wrap(module: nn.Module) -> _Link:
+    link = _Link(_foreign(module))
+    wrapper = partial(_forward, module, link)
+    vars(wrapper)["__wrapped__"] = MethodType(type(module).forward, module)  # for those who inspect its signature
+    _made[module] = [*(each for each in _made.get(module, ()) if each() is not None), weakref.ref(link)]
+    for holder, key in _own(module) or [_outermost(module)]:
+        holder[key] = wrapper
+    return link
+
+
+def _places(module: nn.Module) -> list[Place]:
+    """Every place that keeps a forward of this module: the module, accelerate, diffusers' hooks."""
     state = vars(module)
-    references = getattr(state.get("_diffusers_hook"), "_fn_refs", ())
-    return [
-        (holder, key)
-        for holder in (state, *map(vars, references))
-        for key in ("forward", "_old_forward", "original_forward")
-        if getattr(holder.get(key), "__func__", None) is function
-    ]
+    holders = (state, *map(vars, getattr(state.get("_diffusers_hook"), "_fn_refs", ())))
+    return [(each, key) for each in holders for key in ("forward", "_old_forward", "original_forward") if key in each]
 
 
-def _foreign(module: nn.Module) -> str | None:
-    """The attribute that holds someone else's forward, where one stands in for the module's own."""
-    if "forward" not in vars(module) or _keeping(module, type(module).forward) or _keeping(module, _forward):
-        return None
-    return "_old_forward" if "_old_forward" in vars(module) else "forward"
+def _own(module: nn.Module) -> list[Place]:
+    own = type(module).forward
+    return [(holder, key) for holder, key in _places(module) if getattr(holder[key], "__func__", None) is own]
+
+
+def _ours(module: nn.Module) -> list[Place]:
+    return [(holder, key) for holder, key in _places(module) if getattr(holder[key], "func", None) is _forward]
+
+
+def _outermost(module: nn.Module) -> Place:
+    return vars(module), "_old_forward" if "_old_forward" in vars(module) else "forward"
+
+
+def _link(module: nn.Module) -> _Link | None:
+    return next((holder[key].args[1] for holder, key in _ours(module)), None)
+
+
+def _links(module: nn.Module) -> list[_Link]:
+    found = [_link(module), *(reference() for reference in _made.get(module, ()))]
+    return [link for link in dict.fromkeys(found) if link is not None]
+
+
+def _foreign(module: nn.Module) -> Callable[..., Any] | None:
+    """Someone else's forward, where one stands in for the module's own."""
+    if (link := _link(module)) is not None:
+        return link.foreign
+    holder, key = _outermost(module)
+    return None if _own(module) else holder.get(key)
+
+
+_CHAIN = ""
