@@ -1,0 +1,63 @@
+"""Each scenario runs on the stand-in, and on a real SD.Next too if SDNEXT_DIR names one."""
+
+import os
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from loragraft import demo
+from tests.webui.harness import CONFIG, HOSTILE, WebUI
+
+HOSTS = ["standin", *(["sdnext"] if os.environ.get("SDNEXT_DIR") else [])]
+
+
+def write_adapters(folder):
+    """Beside the built-in `gold` (a LoRA) and `glow` (a LoKr)."""
+    gold = load_file(demo.LORA)
+    # July's SD.Next matches only this spelling on FLUX.
+    native = {key.replace("lora_A", "lora_down").replace("lora_B", "lora_up"): value for key, value in gold.items()}
+    save_file(native, folder / "native.safetensors")
+    save_file(native, folder / "distilled.safetensors", {"pdd_num_steps": "4"})
+    save_file({key: value for key, value in gold.items() if "single_" in key}, folder / "singles.safetensors")
+    stray = {f"{HOSTILE}\nERROR forged.lora_{side}.weight": torch.ones(4, 4) for side in "AB"}
+    save_file(gold | stray, folder / "stray.safetensors")
+    (folder / "torn.safetensors").write_bytes(demo.LORA.read_bytes()[:-999])
+    (folder / "styles").mkdir()
+    shutil.copy(demo.LORA, folder / "styles" / "my_lowpoly v1.5.safetensors")
+    encoder = load_file(demo.MODEL / "text_encoder" / "model.safetensors")
+    rows, cols = next(weight.shape for key, weight in encoder.items() if key.endswith("layers.0.mlp.fc1.weight"))
+    noise = torch.Generator().manual_seed(0)
+    pair = {"down": torch.randn(4, cols, generator=noise), "up": torch.randn(rows, 4, generator=noise)}
+    clip = {f"lora_te1_text_model_encoder_layers_0_mlp_fc1.lora_{side}.weight": pair[side] for side in pair}
+    save_file(gold | clip, folder / "worded.safetensors")
+
+
+@pytest.fixture(scope="session", params=HOSTS)
+def server(request, tmp_path_factory):
+    pytest.importorskip("gradio")
+    webui = WebUI(tmp_path_factory.mktemp(request.param), real=request.param == "sdnext")
+    write_adapters(webui.loras)
+    webui.install()
+    try:
+        webui.start()
+        webui.base, webui.gold = webui.picture(), webui.picture("<lora:gold:1>")
+        yield webui
+    finally:
+        webui.stop()
+
+
+@pytest.fixture
+def webui(server):
+    """The running WebUI, with `base` and `gold`: its first pictures without and with an adapter."""
+    yield server
+    server.post("options", **CONFIG)
+
+
+@pytest.fixture
+def spoiled(server):
+    """The same, for a test that leaves the model or its calibration changed."""
+    yield server
+    shutil.rmtree(server.calibrations, ignore_errors=True)
+    server.reload(**CONFIG)

@@ -1,0 +1,112 @@
+"""A second extension, for the tests alone: it looks inside the WebUI's process and does what other code does there."""
+
+import gc
+import hashlib
+import sys
+import weakref
+
+import gradio as gr
+import torch
+
+from modules import call_queue, extra_networks, script_callbacks, shared
+
+denoisers = []
+strengths = []
+
+
+def weights():
+    digest = hashlib.sha256()
+    for name, tensor in sorted(shared.sd_model.transformer.state_dict().items()):
+        digest.update(name.encode() + tensor.detach().flatten().contiguous().view(torch.uint8).numpy().tobytes())
+    return digest.hexdigest()
+
+
+def traces():
+    """How many of the denoiser's modules have a hook or a forward of loragraft's."""
+
+    def ours(module):
+        calls = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+        calls += [vars(module).get(name) for name in ("forward", "_old_forward", "forward_func")]
+        return any("loragraft" in str(getattr(getattr(call, "func", call), "__module__", "")) for call in calls)
+
+    return sum(map(ours, shared.sd_model.transformer.modules()))
+
+
+def living_denoisers():
+    gc.collect()
+    return sum(denoiser() is not None for denoiser in denoisers)
+
+
+def interrupt_next_generation():
+    def interrupt(*_):
+        shared.state.interrupt()
+        handle.remove()
+
+    handle = shared.sd_model.transformer.register_forward_hook(interrupt)
+
+
+def watch_strengths():
+    """One call starts watching; the next returns the first adapter's strength at each step since."""
+    if strengths:
+        strengths[0].remove()
+        seen, strengths[:] = strengths[1:], []
+        return seen
+    graft = extra_networks.extra_network_registry["lora"].session.graft
+    note = lambda *_: strengths.append(graft.request[0].use.strength)  # noqa: E731
+    strengths.append(shared.sd_model.transformer.register_forward_hook(note))
+
+
+def swap_denoiser():
+    """As choosing another UNet does: no callback fires."""
+    sdnq = sys.modules.get("modules.sdnq") or sys.modules["sdnq"]
+    old = shared.sd_model.transformer
+    fresh = type(old).from_pretrained(f"{shared.cmd_opts.data_dir}/models/Diffusers/tiny-flux/transformer")
+    shared.sd_model.transformer = sdnq.sdnq_post_load_quant(fresh, weights_dtype="uint4")
+
+
+def compile_denoiser():
+    """The wrapper of torch.compile, with its `_orig_mod.` names, but without the minutes of tracing."""
+    shared.sd_model.transformer = torch.compile(shared.sd_model.transformer, backend="eager")
+    torch.compiler.set_stance("force_eager")
+
+
+def run_offloaded_on_cpu():
+    """SD.Next's sequential offload asks accelerate for `cpu:0`, which no tensor is ever on."""
+    for part in shared.sd_model.components.values():
+        for module in part.modules() if isinstance(part, torch.nn.Module) else ():
+            if hasattr(module, "_hf_hook"):
+                module._hf_hook.execution_device = torch.device("cpu")
+
+
+def hold_queue():
+    call_queue.queue_lock.acquire()
+
+
+def free_queue():
+    call_queue.queue_lock.release()
+
+
+def registered():
+    return type(extra_networks.extra_network_registry["lora"]).__name__
+
+
+def change_the_seam():
+    if shared.opts.data.get("probe_changes_the_seam"):
+        extra_networks.extra_network_registry["lora"].activate = lambda p, params_list, stage=None: None
+
+
+def add_stack_mode():
+    """July's SD.Next doesn't have the option yet."""
+    if "lora_stack_mode" not in shared.opts.data_labels:
+        info = shared.OptionInfo("sum", "Stack mode", gr.Textbox, {}, section=("probe", "probe"))
+        shared.opts.add_option("lora_stack_mode", info)
+
+
+def add_route(_demo, _app):
+    shared.api.add_api_route("/probe/{name}", lambda name: globals()[name](), methods=["POST"])
+
+
+script_callbacks.on_before_ui(change_the_seam)
+script_callbacks.on_ui_settings(add_stack_mode)
+script_callbacks.on_app_started(add_route)
+script_callbacks.on_model_loaded(lambda pipe: denoisers.append(weakref.ref(pipe.transformer)))

@@ -1,0 +1,1 @@
+cache = {}  # keyed on the text and the tags

@@ -1,0 +1,3 @@
+from types import SimpleNamespace
+
+prompt_cache = SimpleNamespace(cache={})  # keyed on the text alone
