@@ -12,6 +12,7 @@ from loragraft.layers.fp8 import CastLayer, ScaledLayer
 from loragraft.layers.gguf import GGUFLayer
 from loragraft.layers.gptqmodel import AWQLayer, GPTQLayer
 from loragraft.layers.higgs import HiggsLayer
+from loragraft.layers.nunchaku import NUNCHAKU_FLAVOURS, NUNCHAKU_KINDS
 from loragraft.layers.plain import PlainLayer
 from loragraft.layers.quanto import QuantoLayer
 from loragraft.layers.sdnq import SDNQLayer
@@ -20,6 +21,7 @@ from loragraft.layers.unknown import UnknownLayer
 
 KINDS: tuple[type[Layer], ...] = (
     SDNQLayer,
+    *NUNCHAKU_KINDS,
     GGUFLayer,
     Bnb4BitLayer,
     BnbInt8Layer,
@@ -35,5 +37,5 @@ KINDS: tuple[type[Layer], ...] = (
 )
 """The first match wins. Most quantized layers subclass a torch layer, so the plain one comes late."""
 
-FLAVOURS: tuple[Callable[[nn.Module, Spot, list[Layer]], Sequence[Layer]], ...] = ()
+FLAVOURS: tuple[Callable[[nn.Module, Spot, list[Layer]], Sequence[Layer]], ...] = (*NUNCHAKU_FLAVOURS,)
 """Each is given a component, its spot and the layers found in it, and returns the layers as they really are."""

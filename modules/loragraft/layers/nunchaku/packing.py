@@ -1,0 +1,116 @@
+"""Nunchaku's tensor layouts.
+
+The kernels read every tensor in the order of their matrix fragments, so a stored shape gives only
+the size. Each layout here cuts the logical axes into digits and names the order they are stored in.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+TILE = 16  # ranks come in whole tiles; the kernels abort the process on any other number
+
+
+class _Layout(NamedTuple):
+    digits: tuple[int, ...]
+    order: tuple[int, ...]
+
+    def pack(self, logical: Tensor) -> Tensor:
+        return logical.reshape(self.digits).permute(self.order)
+
+    def unpack(self, packed: Tensor) -> Tensor:
+        stored = packed.reshape([self.digits[axis] for axis in self.order])
+        return stored.permute([self.order.index(axis) for axis in range(len(self.order))])
+
+
+def _up(rows: int, rank: int) -> _Layout:
+    return _Layout((rows // TILE, 2, 8, rank // TILE, 2, 4, 2), (0, 3, 2, 5, 1, 4, 6))
+
+
+def _down(rank: int, columns: int) -> _Layout:
+    return _Layout((rank // TILE, 2, 8, columns // TILE, 2, 4, 2), (3, 0, 2, 5, 1, 4, 6))
+
+
+_VECTOR = _Layout((-1, 2, 4, 2), (0, 2, 1, 3))
+
+
+def pack_vector(vector: Tensor) -> Tensor:
+    """For `bias`, `wcscales` and `smooth_factor`."""
+    return _VECTOR.pack(vector).flatten()
+
+
+def unpack_vector(packed: Tensor) -> Tensor:
+    return _VECTOR.unpack(packed).flatten()
+
+
+def padded_rank(rank: int) -> int:
+    return -(-rank // TILE) * TILE
+
+
+def pack_up(up: Tensor) -> Tensor:
+    """(out, rank) to `proj_up`, (out, rank), the rank padded with zeros to whole tiles."""
+    rows, rank = up.shape
+    if rank % TILE:
+        up = torch.nn.functional.pad(up, (0, -rank % TILE))
+    return _up(*up.shape).pack(up).contiguous().view(rows, -1)
+
+
+def unpack_up(packed: Tensor) -> Tensor:
+    return _up(*packed.shape).unpack(packed).reshape(packed.shape)
+
+
+def pack_down(down: Tensor) -> Tensor:
+    """(rank, in) to `proj_down`, (in, rank), the rank padded with zeros to whole tiles."""
+    rank, columns = down.shape
+    if rank % TILE:
+        down = torch.nn.functional.pad(down, (0, 0, 0, -rank % TILE))
+    return _down(*down.shape).pack(down).contiguous().view(columns, -1)
+
+
+def unpack_down(packed: Tensor) -> Tensor:
+    columns, rank = packed.shape
+    return _down(rank, columns).unpack(packed).reshape(rank, columns)
+
+
+def join(factors: Sequence[Tensor]) -> Tensor:
+    """Packed factors side by side along the rank. A plain `cat` would interleave their tiles."""
+    size = factors[0].shape[0]
+    strips = [factor.reshape(size // TILE, TILE * factor.shape[1]) for factor in factors]
+    return torch.cat(strips, dim=1).view(size, -1)
+
+
+def first_ranks(factor: Tensor, rank: int) -> Tensor:
+    """The packed factor that `join` was given first."""
+    size = factor.shape[0]
+    return factor.view(size // TILE, -1)[:, : TILE * rank].contiguous().view(size, rank)
+
+
+def _nibbles(packed: Tensor) -> Tensor:
+    octets = packed.view(torch.uint8)
+    return torch.stack([octets & 15, octets >> 4], dim=-1)
+
+
+def unpack_codes(qweight: Tensor) -> Tensor:
+    """A W4A4 layer's `qweight` as (out, in) nibbles, 0 to 15."""
+    rows, columns = qweight.shape[0], qweight.shape[1] * 2
+    layout = _Layout((rows // 128, 8, 2, 8, columns // 64, 2, 4, 8), (0, 4, 1, 3, 6, 2, 5, 7))
+    return layout.unpack(_nibbles(qweight)).reshape(rows, columns)
+
+
+def unpack_scales(wscales: Tensor) -> Tensor:
+    """A W4A4 layer's `wscales` as float32 (out, groups). NVFP4's are 8-bit and ordered apart."""
+    groups, rows = wscales.shape
+    if wscales.element_size() == 1:
+        layout = _Layout((rows // 128, 4, 4, 8, groups // 4, 4), (0, 4, 3, 2, 1, 5))
+    else:
+        layout = _Layout((rows // 128, 8, 2, 4, 2, groups), (0, 5, 1, 3, 2, 4))
+    return layout.unpack(wscales.float()).reshape(rows, groups)
+
+
+def unpack_awq_codes(qweight: Tensor) -> Tensor:
+    """An AWQ layer's `qweight` as (out, in) nibbles, 0 to 15."""
+    rows, columns = qweight.shape[0] * 4, qweight.shape[1] * 2
+    layout = _Layout((rows // 4, 4, columns // 64, 2, 4, 4, 2), (0, 2, 1, 3, 5, 6, 4))
+    return layout.unpack(_nibbles(qweight)).reshape(rows, columns)

@@ -1,0 +1,70 @@
+"""Adapter files and checks shared by the Nunchaku tests."""
+
+import copy
+
+import torch
+from safetensors.torch import save_file
+
+import loragraft
+from tests.nunchaku import flavours
+
+
+def attach(model, **settings):
+    return loragraft.attach(model, loragraft.Settings(**{"capture": False} | settings))
+
+
+def holding(**layers):
+    return torch.nn.ModuleDict(layers)
+
+
+def linear(columns, rows, bias=True, seed=0):
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        return torch.nn.Linear(columns, rows, bias=bias).requires_grad_(False)
+
+
+def noise(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def write(path, tensors):
+    save_file({key: tensor.contiguous() for key, tensor in tensors.items()}, path)
+    return path
+
+
+def pair(name, up, down):
+    return {f"{name}.lora_B.weight": up, f"{name}.lora_A.weight": down}
+
+
+def lora(source, names=None, rank=4, seed=0):
+    """Tensors of a LoRA about as large as the weights, on a float model's block linears, and the changes it means."""
+    tensors, changes = {}, {}
+    for index, (name, layer) in enumerate(flavours.block_linears(source).items()):
+        if names is None or name in names:
+            rows, columns = layer.weight.shape
+            up, down = noise(rows, rank, seed=seed + 2 * index), noise(rank, columns, seed=seed + 2 * index + 1)
+            up, down = up / (4 * rank) ** 0.5, down / columns**0.5
+            tensors |= pair(name, up, down)
+            changes[f"{name}.weight"] = up @ down
+    return tensors, changes
+
+
+def merged(source, changes, strength=1.0):
+    model = copy.deepcopy(source)
+    for name, change in changes.items():
+        model.get_parameter(name).add_(change, alpha=strength)
+    return model
+
+
+def state(model):
+    """Every parameter's bytes, read past `state_dict`, which hides a fold, and every attribute and hook."""
+    tensors = dict(model.named_parameters())
+    engines = [module.m for module in model.modules() if hasattr(module, "m")]
+    for engine in engines:
+        tensors |= engine.tensors()
+    values = {k: (t.shape, t.detach().cpu().flatten().view(torch.uint8).numpy().tobytes()) for k, t in tensors.items()}
+    modules = {
+        name: (sorted(vars(module)), getattr(module, "rank", None), len(module._state_dict_hooks))
+        for name, module in model.named_modules()
+    }
+    return values, modules

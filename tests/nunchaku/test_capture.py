@@ -1,0 +1,71 @@
+"""Calibration sees the inputs that fused kernels hide, and the report says what weighted each layer."""
+
+import pytest
+import torch
+
+from loragraft import demo
+from tests.nunchaku import build, flavours
+from tests.nunchaku.flavours import run
+from tests.nunchaku.recordings import error
+from tests.nunchaku.support import attach, lora, state, write
+from tests.nunchaku.test_flavours import T0, make, named
+
+
+def input_rms(architecture, source):
+    """What each block linear of the float model is fed."""
+    seen, hooks = {}, []
+    for name, layer in flavours.block_linears(source).items():
+        hooks.append(layer.register_forward_pre_hook(lambda _, args, name=name: seen.update({name: args[0]})))
+    run(architecture, source)
+    for hook in hooks:
+        hook.remove()
+    return {name: x.flatten(0, -2).square().mean(0).sqrt() for name, x in seen.items() if x.ndim == 3}
+
+
+@pytest.mark.parametrize("flavour", [*named("flux v2", "qwen", "z-image 1.2"), "real lite flux2", "real lite z-image"])
+def test_statistics_are_those_of_the_float_model(flavour):
+    architecture, source, model = make(flavour)
+    if hasattr(model, "set_offload"):
+        model.set_offload(True)
+    base, before, graft = run(architecture, model), state(model), attach(model, calibration="rms")
+    with graft.calibrating():
+        assert error(run(architecture, model), base) <= (1e-3 if torch.cuda.is_available() else 0)
+    assert state(model) == before
+    calibration, sites = graft.calibrator.current(), graft.model.components[""].sites
+    for name, expected in input_rms(architecture, source).items():
+        holders = sorted(sites[name].holders, key=lambda holder: holder[1].cols.start if holder[1].cols else 0)
+        columns = holders if holders[0][1].cols else holders[:1]
+        assert error(torch.cat([calibration.of(layer).rms for layer, _ in columns]), expected) < 2e-2, name
+
+
+def test_the_report_says_what_weighted_each_layer(tmp_path):
+    architecture, source, model = make("flux v2")
+    leaves = {"attn.to_out.0": "rms", "attn.to_q": "rms (its block's input)", "ff.net.2": "rms (recomputed input)"}
+    path = write(tmp_path / "a.safetensors", lora(source, [f"{T0}.{leaf}" for leaf in leaves], rank=32)[0])
+    graft = attach(model, calibration="rms", mode="svd", rank=16)
+    with graft.calibrating():
+        run(architecture, model)
+    assert {row.name.removeprefix(f"{T0}."): row.weighting for row in graft.apply({path: 1}).layers} == leaves
+
+
+def test_the_built_in_model_draws_with_both_adapters():
+    pipeline, reference = demo.load(None), demo.load(None)
+    transformer = pipeline.to(torch.bfloat16).transformer
+    # bfloat16 convolutions are slow on most CPUs.
+    pipeline.vae.float().decoder.register_forward_pre_hook(lambda _, args: (args[0].float(),))
+    for name, layer in flavours.block_linears(transformer).items():
+        quantize = build.awq if flavours.MODULATION.search(name) else build.w4a4
+        transformer.set_submodule(name, quantize(layer))
+    prompts = demo.names()[:1]
+    graft, exact = attach(pipeline), attach(reference, mode="exact")
+    base, plain = demo.draw(pipeline, prompts), demo.draw(reference, prompts)
+    before = state(transformer)
+    for request in ({demo.LORA: 1}, {demo.LOKR: 1}):
+        report = graft.apply(request)
+        exact.apply(request)
+        assert not report.skipped and {row.route for row in report.layers} == {"fold", "branch"}
+        target = demo.draw(reference, prompts)
+        assert error(demo.draw(pipeline, prompts), target) < error(plain, target) / 3
+    graft.apply({})
+    assert state(transformer) == before
+    assert torch.equal(demo.draw(pipeline, prompts), base)
