@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from unittest.mock import patch
 
 import torch
+from sdnq import SDNQConfig, sdnq_post_load_quant
 
 from loragraft.deltas import Delta, Diagonal, Hadamard, Kronecker, LowRank, Relative, Term
 from loragraft.layers.discovery import Model
 from loragraft.routes.stack import Stack
 from loragraft.routes.strengths import Strengths
-from tests.support.models import quantize
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 
@@ -32,7 +32,8 @@ class Case:
             torch.manual_seed(0)
             linear = torch.nn.Linear(columns, rows, bias=bias, device=DEVICE, dtype=dtype).requires_grad_(False)
             options = {"minimum_allowed_numel": 1, "minimum_allowed_channel_size": 1} | options
-            self.model = quantize(torch.nn.ModuleDict({name: linear}), weights_dtype, **options)
+            config = SDNQConfig(weights_dtype=weights_dtype, **options)
+            self.model = sdnq_post_load_quant(torch.nn.ModuleDict({name: linear}), quantization_config=config)
         self.module = self.model[name]
         (self.layer,) = (layer for layer in Model(roots={"": self.model}).layers if layer.kind == "sdnq")
         self.base = self.layer.weight().double()

@@ -8,7 +8,7 @@ A run is a stretch of columns that share a scale or an entry of a Kronecker's w1
 """
 
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls
-# ruff: noqa: N803
+# ruff: noqa: ANN001, ANN201, ANN202
 
 import triton
 import triton.language as tl

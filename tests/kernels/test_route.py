@@ -1,0 +1,223 @@
+"""Where the planner takes the fused route, and how its forward copes with what hosts do to a layer."""
+
+import copy
+import logging
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import loragraft
+from loragraft.deltas import BlockDiagonal, Dense, Relative
+from loragraft.kernels import devices, estimates
+from loragraft.routes.branch import Branch
+from loragraft.routes.fused import Fused
+from tests.kernels.cases import DEVICE, Case
+from tests.support import oracles
+from tests.support.files import write_lora
+from tests.support.models import error, snapshot
+
+pytestmark = pytest.mark.usefixtures("kernels")
+
+
+def routes(case, path, **settings):
+    graft = loragraft.attach(case.model, loragraft.Settings(capture=False, **settings))
+    return [row.route for row in graft.apply({path: 1.0}).layers]
+
+
+@pytest.fixture
+def lora(tmp_path):
+    def write(case, rank=4):
+        write_lora(tmp_path / "a.safetensors", case.model, [case.layer.name], rank)
+        return tmp_path / "a.safetensors"
+
+    return write
+
+
+@pytest.mark.parametrize("family", oracles.ONE_OF_EACH)
+def test_every_family_matches_its_trainer(family, tmp_path):
+    case = Case(128, 128, dtype=torch.float16)
+    trained = oracles.write(
+        family, tmp_path, oracles.tree({"to_q": oracles.linear(case.base.float().cpu(), case.layer.bias().cpu())})
+    )
+    x, before = case.noise(8, 128), snapshot(case.model)
+    bare, graft = case.module(x), loragraft.attach(case.model, loragraft.Settings(capture=False, mode="exact"))
+    (row,) = graft.apply({trained.path: 0.5}).layers
+    assert error((case.module(x) - bare).cpu(), 0.5 * trained.change("to_q", x.float().cpu())) < 0.05
+    if family.startswith(("lora", "lokr", "loha", "dora")):
+        assert row.route == "fused"
+    graft.apply({})
+    assert torch.equal(case.module(x), bare) and snapshot(case.model) == before
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"weights_dtype": "uint3"},
+        {"weights_dtype": "float8_e4m3fn"},
+        {"use_hadamard": True},
+        {"use_codebook": True},
+        {"scale_dtype": "uint8"},
+        {"group_size": -2},
+        {"dtype": torch.float32},
+    ],
+    ids=str,
+)
+def test_other_layouts_branch(options, lora):
+    case = Case(64, 128, **options)
+    assert routes(case, lora(case)) == ["branch"]
+
+
+def test_other_terms_are_declined():
+    case = Case(64, 128)
+    rotation = Relative(case.size, BlockDiagonal(case.noise(4, 16, 16)))
+    both_sides = Relative(case.size, case.gain(0).term.left, case.gain(1).term.right)
+    for term in (Dense(case.noise(64, 128)), rotation, both_sides):
+        assert Fused().cost(case.layer, [case.low_rank(4).term, term]) is None
+
+
+def test_asking_for_the_branch_gets_it(lora):
+    case = Case(64, 128)
+    assert routes(case, lora(case)) == ["fused"]
+    assert routes(case, lora(case), route="branch") == ["branch"]
+
+
+def test_without_triton_it_branches(lora, monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    case = Case(64, 128)
+    assert routes(case, lora(case)) == ["branch"]
+
+
+def test_a_triton_that_fails_is_named_once(lora, monkeypatch, caplog):
+    from loragraft.kernels import launch
+
+    def fail(*_):
+        raise RuntimeError("Failed to find C compiler")
+
+    monkeypatch.setattr(launch, "adapted_weight", fail)
+    case = Case(64, 128)
+    with caplog.at_level(logging.WARNING, "loragraft"):
+        assert routes(case, lora(case)) == routes(case, lora(case)) == ["branch"]
+    assert caplog.text.count("C compiler") == 1
+
+
+def test_a_cpu_has_no_kernels(monkeypatch):
+    monkeypatch.undo()
+    assert not devices.runs_kernels(torch.device("cpu"), torch.bfloat16)
+    script = "import sys, loragraft.routes.fused; sys.exit('loragraft.kernels.weight' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens"),
+    [
+        ("transformer_blocks.3.norm1_context.linear", 1),
+        ("single_transformer_blocks.3.norm.linear", 1),
+        ("transformer_blocks.0.img_mod.1", 1),
+        ("layers.2.adaLN_modulation.0", 1),
+        ("mid_block.resnets.0.time_emb_proj", 1),
+        ("transformer_blocks.3.attn.to_out.0", estimates.TOKENS),
+        ("text_model.encoder.layers.0.mlp.fc1", estimates.TOKENS),
+    ],
+)
+def test_layers_that_read_one_vector_are_known_by_name(name, tokens):
+    assert estimates.expected_tokens(name) == tokens
+
+
+@pytest.mark.parametrize(
+    ("name", "rank", "route"), [("modulation", 8, "fused"), ("modulation", 256, "branch"), ("to_q", 256, "fused")]
+)
+def test_the_report_says_where_high_ranks_run_beside(name, rank, route, lora):
+    case = Case(512, 512, name=name)
+    assert routes(case, lora(case, rank)) == [route]
+
+
+def test_few_tokens_take_the_factors_beside_and_the_rest_in_the_kernel():
+    case = Case(512, 512)
+    changes, x, bias = [case.low_rank(200), case.gain(0)], case.noise(2, 1, 512), case.noise(512)
+    assert estimates.cheaper_beside(256, case.size, 2)
+    with case.hosting(Fused(), changes, bias), case.without_sdnq():
+        assert error(case.module(x), case.expected_output(changes, x) + bias) < 5e-3
+
+
+@pytest.mark.parametrize("tokens", [5, 150])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"weights_dtype": "uint4"},
+        {"weights_dtype": "int4", "group_size": -1, "bias": False},
+        {"weights_dtype": "int8", "dtype": torch.float16},
+        {"weights_dtype": "uint8"},
+        {"weights_dtype": "int6", "use_hadamard": True},
+        {"weights_dtype": "uint4", "use_svd": True},
+    ],
+    ids=str,
+)
+def test_with_quantized_matmul_the_adapter_is_not_quantized(options, tokens):
+    case = Case(144, 160, use_quantized_matmul=True, **options)
+    assert case.module.sdnq_dequantizer.use_quantized_matmul
+    changes, x = [case.low_rank(8), case.low_rank(30, -0.2)], case.noise(1, tokens, 160)
+    expected = case.module(x) + x.double() @ (case.expected(changes) - case.base).T
+    with case.hosting(Fused(), changes):
+        found = case.module(x)
+        if tokens >= 32:
+            with case.without_sdnq():
+                assert torch.equal(found, case.module(x))
+    assert found.shape == expected.shape
+    assert error(found, expected) < 0.6 * torch.finfo(case.dtype).eps
+    assert Fused().cost(case.layer, [case.kronecker((4, 4)).term]) is None
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "columns", "tokens"), [(3072, 3072, 4608), (3072, 15360, 1100), (1296, 1040, 33)])
+def test_quantized_matmul_at_real_sizes(rows, columns, tokens):
+    case = Case(rows, columns, use_quantized_matmul=True)
+    changes, x = [case.low_rank(32, 0.05)], case.noise(tokens, columns)
+    expected = case.module(x) + x.double() @ (case.expected(changes) - case.base).T
+    with case.hosting(Fused(), changes), case.without_sdnq():
+        assert error(case.module(x), expected) < 4e-3
+
+
+def test_it_branches_once_the_layer_no_longer_fits():
+    from sdnq.loader import apply_sdnq_options_to_model
+
+    case = Case(64, 128)
+    changes = [case.low_rank(4), case.kronecker((4, 4), 3), case.hadamard(2, 5), case.gain(0)]
+    x = case.noise(40, 128)
+    with case.hosting(Fused(), changes):
+        apply_sdnq_options_to_model(case.model, use_quantized_matmul=True)
+        assert case.module.sdnq_dequantizer.use_quantized_matmul
+        assert error(case.module(x), case.expected_output(changes, x)) < 8e-3
+        apply_sdnq_options_to_model(case.model, dtype=torch.float32, use_quantized_matmul=False)
+        assert error(case.module.float()(x.float()), case.expected_output(changes, x)) < 1e-5
+
+
+def test_a_copy_of_the_model_has_its_own_tensors():
+    case = Case(64, 128)
+    changes, x = [case.kronecker((4, 4)), case.low_rank(4)], case.noise(3, 128)
+    with case.hosting(Fused(), changes) as strengths:
+        expected, twin = case.module(x), copy.deepcopy(case.module)
+        strengths.set([0.0, 0.0])
+    assert torch.equal(twin(x), expected)
+
+
+def test_fused_is_estimated_below_the_branch_at_real_sizes():
+    case = Case(64, 128)
+    case.layer.size = case.size = (3072, 3072)
+    for change in (case.low_rank(32), case.low_rank(256), case.kronecker((16, 16)), case.hadamard(32, 32)):
+        assert Fused().cost(case.layer, [change.term]) < min(0.05, Branch().cost(case.layer, [change.term]))
+
+
+@pytest.mark.gpu
+def test_a_new_stack_or_shape_compiles_nothing():
+    from loragraft.kernels.weight import adapted_weight
+
+    def run(case, changes):
+        with case.hosting(Fused(), changes):
+            case.module(case.noise(4096, case.size[1]))
+        return len(adapted_weight.device_caches[DEVICE.index][0])
+
+    small, large = Case(640, 1280), Case(3000, 3072)
+    compiled = run(small, [small.low_rank(4), small.kronecker((4, 4))])
+    assert run(large, [large.low_rank(100), large.kronecker((8, 8)), large.kronecker((2, 2))]) == compiled
