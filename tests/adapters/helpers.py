@@ -1,4 +1,6 @@
 import contextlib
+import json
+import math
 
 import torch
 from safetensors.torch import save_file
@@ -53,3 +55,51 @@ def assert_changes(model, request, expected, skipped=(), root=None):
     for name, delta in expected.items():
         assert error(found[name], delta) < 1e-3 if delta.any() else not found[name].any(), name
     return reports[0]
+
+
+def raw_file(folder, listing, data=b"", name="raw.safetensors"):
+    header = json.dumps(listing).encode()
+    path = folder / name
+    path.write_bytes(len(header).to_bytes(8, "little") + header + data)
+    return path
+
+
+def hollow_file(folder, shapes):
+    """A file of these shapes whose values, all zero, take no room on the disk."""
+    listing, end = {}, 0
+    for key, shape in shapes.items():
+        start, end = end, end + 2 * math.prod(shape)
+        listing[key] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
+    path = raw_file(folder, listing)
+    with path.open("r+b") as file:
+        file.truncate(path.stat().st_size + end)
+    return path
+
+
+KOHYA = ("lora_down.weight", "lora_up.weight")
+
+
+def pipeline(**components):
+    return type("Pipeline", (), {"__init__": lambda self: vars(self).update(components)})()
+
+
+def clip(projection=False, width=32):
+    import transformers
+
+    config = transformers.CLIPTextConfig(
+        hidden_size=width, intermediate_size=2 * width, num_hidden_layers=1, num_attention_heads=2, vocab_size=50
+    )
+    model_class = transformers.CLIPTextModelWithProjection if projection else transformers.CLIPTextModel
+    return seeded(lambda: model_class(config).eval())
+
+
+def t5():
+    import transformers
+
+    config = transformers.T5Config(d_model=32, d_kv=16, d_ff=64, num_layers=1, num_heads=2, vocab_size=50)
+    return seeded(lambda: transformers.T5EncoderModel(config).eval())
+
+
+def named(model, ending):
+    """The path of the first module that ends so, whatever wrappers this version of transformers has."""
+    return next(name for name, _ in model.named_modules() if name.endswith(ending))

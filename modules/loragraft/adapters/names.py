@@ -1,6 +1,6 @@
 """Looks a module path up in one component, under the model's own names and their aliases."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from loragraft.adapters.architectures import recognise
@@ -10,11 +10,12 @@ from loragraft.adapters.families import Misfit
 from loragraft.adapters.target import Span, Target, stacked
 from loragraft.deltas import Component, Site
 
-# What diffusers' `fuse_qkv_projections` adds. The parts stay in the model, unused until it is unfused.
-_FUSED_COPIES = {
+# Fused projections under diffusers' names, in any model.
+_FUSED = {
     "to_qkv": ("to_q", "to_k", "to_v"),
     "to_kv": ("to_k", "to_v"),
     "to_added_qkv": ("add_q_proj", "add_k_proj", "add_v_proj"),
+    "add_qkv_proj": ("add_q_proj", "add_k_proj", "add_v_proj"),
     "to_added_kv": ("add_k_proj", "add_v_proj"),
 }
 
@@ -35,8 +36,7 @@ class Names:
         flat = flatten(path)
         if site := self._sites.get(path) or _only(self._flat.get(flat)):
             return Target((Span.whole(site),))
-        if self.recognised:
-            stack = self.recognised[0].translate(flat) or Stack((flat,))
+        for stack in (*self._translations(flat), Stack((flat,))):
             if target := self._stack(stack, interleaved):
                 return target
         site = _only(self._unwrapped.get(unwrapped(flat)))
@@ -44,15 +44,22 @@ class Names:
 
     @cached_property
     def copies(self) -> dict[Site, Span]:
-        """Where a layer's rows are held a second time."""
+        """Where a layer's rows are held a second time: `fuse_qkv_projections` keeps the parts, unused."""
         copies = {}
         for name, fused in self._sites.items():
             parent, _, leaf = name.rpartition(".")
-            parts = [self._sites.get(f"{parent}.{part}".lstrip(".")) for part in _FUSED_COPIES.get(leaf, ())]
+            parts = [self._sites.get(f"{parent}.{part}".lstrip(".")) for part in _FUSED.get(leaf, ())]
             sites = [site for site in parts if site]
             if sites and sum(site.shape[0] for site in sites) == fused.shape[0]:
                 copies.update(zip(sites, _spans(fused, (site.shape[0] for site in sites)), strict=True))
         return copies
+
+    def _translations(self, flat: str) -> Iterator[Stack]:
+        if self.recognised and (stack := self.recognised[0].translate(flat)):
+            yield stack
+        for fused, parts in _FUSED.items():
+            if flat.endswith(fused):
+                yield Stack(tuple(flat.removesuffix(fused) + part for part in parts))
 
     def _stack(self, stack: Stack, interleaved: bool) -> Target | None:
         spans, swapped = [], False
@@ -80,11 +87,11 @@ class Names:
         """For a model that keeps the original names: where each diffusers layer is, and if it is swapped."""
         aliases = {}
         for flat, (site, *_) in self._flat.items():
-            stack = self.recognised[0].translate(flat) if self.recognised else None
-            heights = _heights(site, len(stack.names)) if stack else []
-            if stack and min(heights) > 0 and sum(heights) == site.shape[0]:
-                for name, span in zip(stack.names, _spans(site, heights), strict=True):
-                    aliases[name] = span, _is_swapped(stack, site)
+            for stack in self._translations(flat):
+                heights = _heights(site, len(stack.names))
+                if min(heights) > 0 and sum(heights) == site.shape[0]:
+                    for name, span in zip(stack.names, _spans(site, heights), strict=True):
+                        aliases[name] = span, _is_swapped(stack, site)
         return aliases
 
 
