@@ -194,6 +194,6 @@ def _statistics(
     for tap, sums in totals:
         if sketched and tap.width not in probes:
             probes[tap.width] = sketch.probes(tap.width)
-        if (statistic := sketch.summarize(sums, tap.width, probes.get(tap.width))) is not None:
+        if (statistic := sketch.summarize(sums, tap.width, tap.samples, probes.get(tap.width))) is not None:
             statistics.update(dict.fromkeys(keys[tap], statistic))
     return statistics

@@ -36,7 +36,7 @@ def write(calibration: Calibration, path: Path) -> None:
         for name in ("rms", "codes", "scales")
         if (tensor := getattr(statistic, name)) is not None
     }
-    groups = [{"layers": keys, "tokens": statistic.tokens} for keys, statistic in calibration.groups]
+    groups = [{"layers": keys, "tokens": each.tokens, "samples": each.samples} for keys, each in calibration.groups]
     metadata = {name: str(getattr(calibration, name)) for name in ("id", "checkpoint", "forwards", "task", "position")}
     content = save(tensors, {"format": FORMAT, "version": str(VERSION), "groups": json.dumps(groups), **metadata})
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -78,7 +78,8 @@ def read(path: Path) -> Calibration:
 def _parsed(metadata: dict[str, str], take: Callable[[str], Tensor | None]) -> Calibration:
     statistics = {}
     for index, group in enumerate(json.loads(metadata["groups"])):
-        statistic = _checked(group["tokens"], *(take(f"{index}.{name}") for name in ("rms", "codes", "scales")))
+        tensors = (take(f"{index}.{name}") for name in ("rms", "codes", "scales"))
+        statistic = _checked(group["tokens"], group["samples"], *tensors)
         statistics.update(dict.fromkeys(map(str, group["layers"]), statistic))
     forwards, position = int(metadata["forwards"]), int(metadata["position"])
     if not statistics or not 0 <= forwards < MAX_COUNT or not 0 <= position < MAX_COUNT:
@@ -89,18 +90,18 @@ def _parsed(metadata: dict[str, str], take: Callable[[str], Tensor | None]) -> C
     return calibration
 
 
-def _checked(tokens: object, rms: Tensor | None, codes: Tensor | None, scales: Tensor | None) -> Statistic:
-    if type(tokens) is not int or not 0 < tokens < MAX_COUNT:
+def _checked(tokens: int, samples: int, rms: Tensor | None, codes: Tensor | None, scales: Tensor | None) -> Statistic:
+    if not all(type(count) is int and 0 < count < MAX_COUNT for count in (tokens, samples)):
         raise ValueError("a token count is impossible")
     if rms is None or not _is_magnitudes(rms, 1e20):
         raise ValueError("a layer's RMS is missing or not finite")
     if codes is None and scales is None:
-        return Statistic(tokens, rms)
+        return Statistic(tokens, samples, rms)
     if codes is None or scales is None or not _is_magnitudes(scales, 1) or len(scales) > COLUMNS:
         raise ValueError("a layer's sketch is incomplete or not finite")
     if codes.dtype != torch.int8 or codes.shape != (len(rms), len(scales)):
         raise ValueError("a layer's sketch has the wrong shape")
-    return Statistic(tokens, rms, codes, scales)
+    return Statistic(tokens, samples, rms, codes, scales)
 
 
 def _is_magnitudes(vector: Tensor, limit: float) -> bool:

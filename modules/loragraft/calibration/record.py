@@ -48,7 +48,7 @@ class Calibration:
         """A hash of the contents: it names this calibration in an image's parameters, and shows a damaged file."""
         digest = hashlib.sha256(self.checkpoint.encode())
         for keys, statistic in self.groups:
-            digest.update(ascii((keys, statistic.tokens)).encode())
+            digest.update(ascii((keys, statistic.tokens, statistic.samples)).encode())
             for tensor in (statistic.rms, statistic.codes, statistic.scales):
                 if tensor is not None:
                     digest.update(tensor.contiguous().numpy().data)

@@ -10,7 +10,11 @@ from torch.nn import functional
 
 
 class Tokens:
-    """(..., channels) is read as it is. `count` and `take` see the same rows."""
+    """(..., channels) is read as it is."""
+
+    def items(self, x: Tensor) -> int:
+        """The size of the batch."""
+        return len(x) if x.ndim > 1 else 1
 
     def count(self, x: Tensor) -> int:
         return math.prod(x.shape[:-1])
@@ -30,6 +34,9 @@ class Patches(Tokens):
         self.groups = module.groups
         self.padding = tuple(module._reversed_padding_repeated_twice)
         self.mode = "constant" if module.padding_mode == "zeros" else module.padding_mode
+
+    def items(self, x: Tensor) -> int:
+        return len(x) if x.ndim > len(self.kernel) + 1 else 1
 
     def count(self, x: Tensor) -> int:
         dims = len(self.kernel)

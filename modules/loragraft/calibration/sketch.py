@@ -67,15 +67,16 @@ def measure(rows: Tensor, omega: Tensor | None, count: Tensor | None = None) -> 
 _ZERO = torch.zeros((), dtype=torch.float32, device="cpu")
 
 
-def summarize(sums: Tensor, width: int, omega: Tensor | None) -> Statistic | None:
+def summarize(sums: Tensor, width: int, samples: int, omega: Tensor | None) -> Statistic | None:
     """The statistic of sums on the CPU; None if they hold no row, or have overflowed."""
     tokens = float(sums[-1])
     if not tokens or not math.isfinite(sums.sum(dtype=torch.float64)):
         return None
     rms = (sums[-width - 1 : -1] / tokens).sqrt()
     if omega is None:
-        return Statistic(round(tokens), rms)
-    return Statistic.packed(round(tokens), rms, _nystrom(sums[: -width - 1].view(COLUMNS, width) / tokens, omega))
+        return Statistic(round(tokens), samples, rms)
+    basis = _nystrom(sums[: -width - 1].view(COLUMNS, width) / tokens, omega)
+    return Statistic.packed(round(tokens), samples, rms, basis)
 
 
 def _nystrom(sketch: Tensor, omega: Tensor) -> Tensor:

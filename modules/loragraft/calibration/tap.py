@@ -15,6 +15,9 @@ from loragraft.layers.view import InputView
 if TYPE_CHECKING:
     from loragraft.layers.base import Layer
 
+SAMPLE_TOKENS = 256
+"""A large picture counts as one sample for so many of its tokens."""
+
 
 def view_of(layer: Layer) -> InputView | None:
     """An embedding and a transposed convolution have their inputs on the rows of their terms: nothing to weight."""
@@ -33,7 +36,7 @@ class Tap:
         self.reader = Patches(layer.module) if layer.op == "conv" else Tokens()
         self.derive = derive
         self.shareable = layer.op == "linear" and derive is None
-        self.calls = 0
+        self.calls = self.samples = 0
         self.failed = False
         self.leader: Tap | None = None
         self.held: list[Tensor] = []
@@ -41,6 +44,7 @@ class Tap:
 
     def rows(self, x: Tensor, stride: int, phase: int) -> Tensor:
         rows = self.reader.take(x, stride, phase)
+        self.samples += max(min(self.reader.items(x), len(rows)), len(rows) // SAMPLE_TOKENS)
         if self.derive is not None:
             rows = self.derive(rows)
         return rows if rows.shape[1] == self.width else rows[:, : self.width]  # a control LoRA widens the input

@@ -63,6 +63,13 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
+def capture_by_default(calibrator: Calibrator, pipeline: Any, args: argparse.Namespace) -> None:
+    """For another command that needs a calibration. `args` holds the model's options only."""
+    arguments(parser := argparse.ArgumentParser())
+    defaults = argparse.Namespace(**vars(parser.parse_args([])) | {"model": args.model})
+    _capture(calibrator, pipeline, _prompts(defaults), defaults)
+
+
 def _capture(calibrator: Calibrator, pipeline: Any, prompts: Sequence[str], args: argparse.Namespace) -> None:
     import torch
     from tqdm import tqdm

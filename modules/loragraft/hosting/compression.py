@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,10 +16,10 @@ from loragraft.deltas.packed import PackedLowRank
 from loragraft.hosting.planner import Planner, stand_in
 from loragraft.layers.base import Layer
 from loragraft.settings import Settings
-from loragraft.solver import Problem, Solution, solve
+from loragraft.solver import Problem, Solution, batch_size, solve
 
-BATCH_BYTES = 256 << 20
-"""For the waiting terms, their weightings and their results."""
+BATCH_BYTES = 384 << 20
+"""For the terms that wait for a batch to fill, and their weightings."""
 PACKING_NOISE = 3e-4
 """8-bit factors lose about this share of the energy, so they are no use where 16-bit ones lose less."""
 
@@ -68,40 +69,41 @@ class _Waiting:
     @property
     def nbytes(self) -> int:
         problem = self.problem
-        floats = problem.rank * sum(problem.shape) + problem.basis_width * problem.shape[1]
-        return 4 * floats + sum(term.nbytes() for term in problem.terms)
+        return 4 * problem.basis_width * problem.shape[1] + sum(term.nbytes() for term in problem.terms)
 
 
 def compress(
     jobs: Iterable[Job], calibration: Calibration | None, settings: Settings
 ) -> Iterator[tuple[Any, Compressed]]:
     """Each job's ticket with its result, in any order."""
-    by_shape: dict[tuple[int, int], list[_Waiting]] = {}
-    sizes: dict[tuple[int, int], int] = {}
-    for job in jobs:
-        waiting = _posed(job, calibration, settings)
-        shape = waiting.problem.shape
-        by_shape.setdefault(shape, []).append(waiting)
-        sizes[shape] = sizes.get(shape, 0) + waiting.nbytes
-        del job, waiting
-        while sum(sizes.values()) > BATCH_BYTES:  # the solver is fastest on many layers of one shape
-            del sizes[fullest := max(sizes, key=sizes.__getitem__)]
-            yield from _solved(by_shape.pop(fullest))
-    while by_shape:
-        yield from _solved(by_shape.popitem()[1])
+    batches: dict[Hashable, list[_Waiting]] = {}
+    sizes: Counter[Hashable] = Counter()
+    for waiting in (_posed(job, calibration, settings) for job in jobs):
+        problem = waiting.problem
+        kind: Hashable = problem.shape, problem.rank, problem.basis_width, tuple(map(type, problem.terms))
+        batches.setdefault(kind, []).append(waiting)
+        sizes[kind] += waiting.nbytes
+        if len(batches[kind]) < batch_size(problem):  # on a GPU a full batch takes no longer than one problem
+            if sizes.total() <= BATCH_BYTES:
+                continue
+            kind = sizes.most_common(1)[0][0]
+        del sizes[kind]
+        yield from _solved(batches.pop(kind))
+    while batches:
+        yield from _solved(batches.popitem()[1])
 
 
 def _posed(job: Job, calibration: Calibration | None, settings: Settings) -> _Waiting:
     terms = tuple(term.bind(job.weight) for term in job.terms)
     # It rests on the CPU like the terms: the solver moves both, and falls back to the CPU if memory runs out.
     weighting = weighting_for(job.layer, calibration, settings.calibration)
-    packs = weighting is not None and weighting.basis is not None and _can_pack(job, settings)
+    packs = weighting is not None and weighting.basis is not None and can_pack(job, settings)
     rank = max(job.rank, PackedLowRank.rank_within(job.rank, terms[0].shape)) if packs else job.rank
     share = _share(terms, [term.bind(job.weight) for term in job.kept], weighting) if job.kept else 1.0
     return _Waiting(Problem(terms, weighting, rank, job.layer.device), job.rank, share, job.ticket)
 
 
-def _can_pack(job: Job, settings: Settings) -> bool:
+def can_pack(job: Job, settings: Settings) -> bool:
     """Only where it needs no slower route than 16-bit factors would take."""
     layer, shape = job.layer, job.terms[0].shape
     if layer.op != "linear" or job.rank >= min(shape):

@@ -1,0 +1,78 @@
+"""Small models, correlated inputs, and ways to read a calibration."""
+
+import torch
+from torch import nn
+
+import loragraft
+from loragraft.calibration.schedule import FORWARDS
+
+
+def seeded(build, seed=0):
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        return build().eval().requires_grad_(False)
+
+
+def mlp(seed=0, width=96):
+    return seeded(lambda: nn.Sequential(nn.Linear(width, 128), nn.GELU(), nn.Linear(128, width)), seed)
+
+
+class Denoiser(nn.Module):
+    """Projections that share an input, a layer that sees one token a step, and one that never runs."""
+
+    def __init__(self, width=96):
+        super().__init__()
+        self.modulation, self.q, self.k, self.out, self.unused = (nn.Linear(width, width) for _ in range(5))
+
+    def forward(self, x, timestep=None):
+        shift = self.modulation(x.mean(1))[:, None]
+        return self.out(self.q(x) * self.k(x).sigmoid() + shift)
+
+
+class Pipeline:
+    def __init__(self, **components):
+        vars(self).update(components)
+
+
+def correlated(rows, width=96, seed=0, directions=8):
+    """(1, rows, width): a few strong directions, the same for every seed, over uneven noise."""
+    mixing = torch.randn(directions, width, generator=torch.Generator().manual_seed(999))
+    generator = torch.Generator().manual_seed(seed)
+    noise = torch.randn(rows, width, generator=generator) * torch.linspace(0.1, 0.6, width)
+    return (torch.randn(rows, directions, generator=generator) @ mixing + noise)[None]
+
+
+def attach(model, folder=None, **settings):
+    return loragraft.attach(model, loragraft.Settings(data_dir=folder, **settings))
+
+
+def generate(model, forwards=FORWARDS, rows=40, start=0):
+    for step in range(start, start + forwards):
+        model(correlated(rows, seed=step))
+
+
+def calibrate(graft, model, *inputs):
+    with graft.calibrating():
+        for x in inputs:
+            model(x)
+    return graft.calibrator.current()
+
+
+def statistic(graft, key):
+    layer = next(layer for layer in graft.model.layers if layer.key == key)
+    return graft.calibrator.current().of(layer)
+
+
+def second_moment(found):
+    basis = found.basis()
+    low_rank = basis @ basis.T
+    return low_rank + torch.diag(found.rms.square() - low_rank.diagonal())
+
+
+def true_moment(*inputs):
+    rows = torch.cat([x.flatten(0, -2) for x in inputs]).double()
+    return rows.T @ rows / len(rows)
+
+
+def is_watched(model):
+    return any("forward" in vars(module) or module._forward_pre_hooks for module in model.modules())
