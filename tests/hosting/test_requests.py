@@ -151,7 +151,7 @@ def test_attaching_again_detaches_the_earlier_graft(model, lora):
 
 
 def test_a_deep_copy_keeps_the_adapter_and_is_its_own(model, lora):
-    graft = attach(model)
+    graft = loragraft.attach(model)  # capturing
     graft.apply({lora: 1.0})
     adapted, twin = run_flux(model), copy.deepcopy(model)
     graft.apply({lora: 0.1})

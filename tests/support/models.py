@@ -2,6 +2,8 @@
 
 import torch
 
+from loragraft.layers.packed import plain_tensors
+
 
 def quantize(model, weights_dtype="uint4", **options):
     """With the real SDNQ, in place."""
@@ -60,8 +62,9 @@ def error(found, expected):
 def snapshot(model):
     """Every stored tensor's bytes, and every attribute and hook of every module."""
     tensors = {
-        name: tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes()
-        for name, tensor in model.state_dict().items()
+        (name, index): tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes()
+        for name, held in model.state_dict().items()
+        for index, tensor in enumerate(plain_tensors(held))
     }
     modules = {
         name: (type(module), sorted(vars(module)), len(module._forward_hooks), len(module._forward_pre_hooks))

@@ -17,7 +17,7 @@ from torch import nn
 from loragraft.calibration import Calibration, Calibrator
 from loragraft.hosting.cache import Cache
 from loragraft.hosting.layout import lay_out
-from loragraft.hosting.mounting import Mounted, or_undo
+from loragraft.hosting.mounting import Mounted
 from loragraft.hosting.prepare import Prepared, outline, prepare
 from loragraft.hosting.report import Report
 from loragraft.hosting.request import Entry, parse, unmatched
@@ -78,25 +78,22 @@ class Graft:
         with self._working():
             entries = parse(request)
             calibration = calibrated()
+            prepared: list[Prepared] = []
             try:
-                prepared = [self._prepared(entry, calibration) for entry in entries]
-                fresh = [each not in self._standing.prepared for each in prepared]
-                strengths = [s for e, p in zip(entries, prepared, strict=True) for s in e.strengths(p.names)]
-                notices = [self._notices(*pair) for pair in zip(entries, prepared, strict=True)]
-                self._host(entries, prepared, strengths, calibration)
+                prepared.extend(self._prepared(entry, calibration) for entry in entries)
             finally:
-                self._cache.trim(self._standing.prepared)
-            for is_fresh, said in zip(fresh, notices, strict=True):
-                if is_fresh and said:
-                    log.warning("%s", "; ".join(said))
-            return Report(
-                self._standing.rows,
-                strengths,
-                [each.source(entry.label) for entry, each in zip(entries, prepared, strict=True)],
-                [notice for said in notices for notice in said],
-                None if calibration is None else calibration.id,
-                time.perf_counter() - started,
-            )
+                self._cache.trim(prepared)
+            pairs = list(zip(entries, prepared, strict=True))
+            strengths = [strength for entry, each in pairs for strength in entry.strengths(each.names)]
+            standing = self._stand(entries, prepared, strengths, calibration)
+            warnings = [notice for entry, each in pairs for notice in self._notices(entry, each)]
+            sources = [each.source(entry.label) for entry, each in pairs]
+            report = Report(standing.rows, strengths, sources, warnings, calibration and calibration.id)
+            if warnings and prepared != self._standing.prepared:
+                log.warning("%s", "; ".join(warnings))
+            self._swap(standing, entries, strengths)  # last, so that no error can follow the change
+            report.seconds = time.perf_counter() - started
+            return report
 
     def inspect(self, path: StrPath, use: float | Use = 1.0) -> Report:
         """What `apply` would do with a file, from its header. It changes nothing, and works on a meta-device model."""
@@ -117,64 +114,85 @@ class Graft:
         with calibrator.calibrating():
             yield
 
-    def export(self, path: StrPath, overwrite: bool = False, **options: Any) -> Report:
-        """Write the current request as one plain LoRA file."""
+    def export(
+        self, path: StrPath, overwrite: bool = False, *, rank: int | None = None, progress: Progress | None = None
+    ) -> Report:
+        """Write the current request as one plain LoRA file. `progress(done, total)` may raise to stop it."""
         from loragraft.hosting.export import export
 
         with self._working():
-            return export(self, path, overwrite=overwrite, **options)
+            return export(self, path, overwrite=overwrite, rank=rank, progress=progress)
 
-    def restore(self, reference: Any, path: StrPath, rank: int = 64, **options: Any) -> Report:
-        """Write a LoRA that undoes quantization error against `reference`, the float model or its checkpoint."""
+    def restore(
+        self,
+        reference: Any,
+        path: StrPath,
+        rank: int = 64,
+        *,
+        ranks: Mapping[str, int] | None = None,
+        overwrite: bool = False,
+        progress: Progress | None = None,
+    ) -> Report:
+        """Write a LoRA that undoes quantization error against `reference`, the float model or its checkpoint.
+
+        `ranks` sets other ranks by module path or glob; 0 skips a layer. A stopped run resumes.
+        """
         from loragraft.hosting.restore import restore
 
         with self._working():
-            return restore(self, reference, path, rank=rank, **options)
+            return restore(self, reference, path, rank=rank, ranks=ranks, overwrite=overwrite, progress=progress)
 
     def detach(self) -> None:
         """Remove all adapters and stop capturing. No trace is left on the model."""
         with self._lock, torch.inference_mode(False), torch.no_grad():
             if self._detached:
                 return
-            self._swap(Standing(), ())
+            self._swap(Standing(), (), ())
             self._cache = Cache()
             self.calibrator.close()
             self._disclaim()
             self._detached = True
 
-    def _host(
+    def _stand(
         self,
         entries: Sequence[Entry],
         prepared: Sequence[Prepared],
         strengths: Sequence[float],
         calibration: Calibration | None,
-    ) -> None:
-        standing, labels = self._standing, [entry.label for entry in entries]
-        weighted = None if calibration is None else (calibration.id, self._settings.calibration)
-        shape = tuple(labels), tuple(prepared), tuple(map(bool, strengths)), weighted
-        if shape == standing.shape:
-            if (before := standing.mounted.strengths.values) != strengths:
-                or_undo(lambda: standing.mounted.restrength(strengths), lambda: standing.mounted.restrength(before))
-            self.request = entries
-            return
+    ) -> Standing:
+        """The request, ready to go on; the standing one itself if only its strengths differ."""
+        labels = [entry.label for entry in entries]
+        shape = labels, prepared, list(map(bool, strengths)), self._weighting(calibration)
+        if shape == self._standing.shape:
+            return self._standing
         loads = lay_out(slots_of(prepared, strengths), labels, self._settings, calibration)
-        mounted = Mounted(loads, strengths)
-        self._swap(Standing(shape, prepared, rows_of(loads, entries), mounted, calibration), entries)
+        return Standing(shape, prepared, rows_of(loads, entries), Mounted(loads, strengths), calibration)
 
-    def _swap(self, new: Standing, entries: Sequence[Entry]) -> None:
-        old, before = self._standing, self.request
+    def _swap(self, new: Standing, entries: Sequence[Entry], strengths: Sequence[float]) -> None:
+        old, before, old_strengths = self._standing, self.request, self._standing.mounted.strengths.values
+        try:
+            if new is not old:
+                new.mounted.replace(old.mounted)
+            elif strengths != old_strengths:
+                old.mounted.restrength(strengths)
+            self._standing, self.request = new, entries
+        except BaseException:  # an interrupt too
+            if new is not old:
+                old.mounted.replace(new.mounted)
+            else:
+                old.mounted.restrength(old_strengths)
+            self._standing, self.request = old, before
+            raise
 
-        def go(to: Standing, leaving: Standing, request: Sequence[Entry]) -> None:
-            to.mounted.replace(leaving.mounted)
-            self._standing, self.request = to, request
-
-        or_undo(lambda: go(new, old, entries), lambda: go(old, new, before))
+    def _weighting(self, calibration: Calibration | None) -> tuple[str, str] | None:
+        """All that a compression depends on, of the calibration."""
+        return None if calibration is None else (calibration.id, self._settings.calibration)
 
     def _prepared(self, entry: Entry, calibration: Calibration | None) -> Prepared:
         settings, use = self._settings, entry.use
         plan = settings.mode, settings.route, settings.rank, self.model.placement()
         key = entry.stamp(), use.component, use.max_rank, plan
-        weighted = None if calibration is None else (calibration.id, settings.calibration)
+        weighted = self._weighting(calibration)
         if (prepared := self._cache.get(key, weighted)) is None:
             prepared = prepare(entry, self.model, settings, calibration)
             self._cache.put(key, weighted, prepared)

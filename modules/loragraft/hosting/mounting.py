@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from loragraft.hosting.layout import Load
 from loragraft.hosting.widening import Widening, extra_stack
@@ -46,11 +46,3 @@ class Mounted:
 def _commit(mounts: Iterable[Mount]) -> None:
     for group in {id(mount.group): mount.group for mount in mounts if mount.group is not None}.values():
         group.commit()
-
-
-def or_undo(change: Callable[[], None], undo: Callable[[], None]) -> None:
-    try:
-        change()
-    except BaseException:  # an interrupt too
-        undo()
-        raise

@@ -66,7 +66,7 @@ def is_text_encoder(component: str) -> bool:
 @lru_cache(maxsize=16)
 def unmatched(names: tuple[Name, ...], patterns: tuple[str, ...]) -> Sequence[str]:
     """The block patterns that name none of these layers."""
-    return [pattern for pattern in patterns if not any(_matches(name, pattern) for name in names)]
+    return [pattern for pattern in patterns if not any(matches(name, pattern) for name in names)]
 
 
 @lru_cache(maxsize=64)
@@ -74,12 +74,12 @@ def _choices(names: tuple[Name, ...], patterns: tuple[str, ...]) -> Sequence[int
     """For each layer, its last matching pattern; -2 if there is none, -1 in a text encoder."""
     last_first = list(enumerate(patterns))[::-1]
     return [
-        -1 if is_text_encoder(name[0]) else next((i for i, pattern in last_first if _matches(name, pattern)), -2)
+        -1 if is_text_encoder(name[0]) else next((i for i, pattern in last_first if matches(name, pattern)), -2)
         for name in names
     ]
 
 
-def _matches(name: Name, pattern: str) -> bool:
+def matches(name: Name, pattern: str) -> bool:
     spellings = (name[1], ".".join(name))
     if any(sign in pattern for sign in "*?["):
         return any(fnmatchcase(path, pattern) or fnmatchcase(path, f"{pattern}.*") for path in spellings)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from loragraft.calibration import Calibration
@@ -17,7 +17,7 @@ from loragraft.hosting.request import Entry
 class Standing:
     """Two requests with equal `shape` differ in their strengths alone. `rows` pair a report's line with its slot."""
 
-    shape: Hashable = None
+    shape: object = None
     prepared: Sequence[Prepared] = ()
     rows: Sequence[tuple[LayerReport, int]] = ()
     mounted: Mounted = field(default_factory=Mounted)

@@ -7,11 +7,13 @@ replaces the module's own forward wherever they keep it. There, the weights are 
 
 from __future__ import annotations
 
+import inspect
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
-from types import MethodType
+from copy import deepcopy
+from functools import cache, partial
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 from torch import nn
@@ -51,9 +53,20 @@ class Intercepting(Mount):
 class _Link:
     """One wrapping of a forward. `foreign` is what it wraps, if that is not the module's own forward."""
 
-    def __init__(self, foreign: Callable[..., Any] | None) -> None:
-        self.foreign = foreign
+    def __init__(self, module: nn.Module, foreign: Callable[..., Any] | None) -> None:
+        self.module, self.foreign = module, foreign
         self.chain: tuple[Interceptor, ...] = ()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Link:
+        """A copy of a model draws as the model does, so it keeps the adapters. It doesn't feed the capture."""
+        twin = _Link(deepcopy(self.module, memo), deepcopy(self.foreign, memo))
+        twin.chain = tuple(deepcopy(interceptor, memo) for interceptor in self.chain if interceptor.depth != 0)
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickled model holds nothing of ours, as a saved one doesn't."""
+        forward = partial(type(self.module).forward, self.module) if self.foreign is None else self.foreign
+        return SimpleNamespace, (), {"forward": forward}
 
 
 _made: weakref.WeakKeyDictionary[nn.Module, list[weakref.ref[_Link]]] = weakref.WeakKeyDictionary()
@@ -71,7 +84,7 @@ def release(module: nn.Module, interceptor: Interceptor) -> None:
     for link in _links(module):
         link.chain = tuple(other for other in link.chain if other is not interceptor)
     for holder, key in _ours(module):
-        link = holder[key].args[1]
+        link = holder[key].__self__
         if link.chain:
             continue
         if link.foreign is None and holder is vars(module) and key == "forward":
@@ -108,19 +121,29 @@ def bare_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return type(module).forward(module, *args, **kwargs) if foreign is None else foreign(*args, **kwargs)
 
 
-def _forward(module: nn.Module, link: _Link, /, *args: Any, **kwargs: Any) -> Any:
-    call = partial(type(module).forward, module) if link.foreign is None else link.foreign
-    for interceptor in link.chain[::-1]:
-        call = partial(interceptor.__call__, call, module)
-    if not args and "input" in kwargs:  # torch's layers can be called so; interceptors take the input by position
-        args = (kwargs.pop("input"),)
-    return call(*args, **kwargs)
+@cache
+def _forward_like(own: Callable[..., Any]) -> Callable[..., Any]:
+    """A link's method, with the signature of a module's own forward for those who inspect it.
+
+    A method, because `torch.compile` guards one by its code. A partial it guards by identity: one graph per block.
+    """
+
+    def forward(link: _Link, /, *args: Any, **kwargs: Any) -> Any:
+        module = link.module
+        call = partial(type(module).forward, module) if link.foreign is None else link.foreign
+        for interceptor in link.chain[::-1]:
+            call = partial(interceptor.__call__, call, module)
+        if not args and "input" in kwargs:  # torch's layers can be called so; interceptors take the input by position
+            args = (kwargs.pop("input"),)
+        return call(*args, **kwargs)
+
+    vars(forward)["__signature__"] = inspect.signature(own)
+    return forward
 
 
 def _wrap(module: nn.Module) -> _Link:
-    link = _Link(_foreign(module))
-    wrapper = partial(_forward, module, link)
-    vars(wrapper)["__wrapped__"] = MethodType(type(module).forward, module)  # for those who inspect its signature
+    link = _Link(module, _foreign(module))
+    wrapper = MethodType(_forward_like(type(module).forward), link)
     _made[module] = [*(each for each in _made.get(module, ()) if each() is not None), weakref.ref(link)]
     for holder, key in _own(module) or [_outermost(module)]:
         holder[key] = wrapper
@@ -140,7 +163,7 @@ def _own(module: nn.Module) -> list[Place]:
 
 
 def _ours(module: nn.Module) -> list[Place]:
-    return [(holder, key) for holder, key in _places(module) if getattr(holder[key], "func", None) is _forward]
+    return [(holder, key) for holder, key in _places(module) if type(getattr(holder[key], "__self__", None)) is _Link]
 
 
 def _outermost(module: nn.Module) -> Place:
@@ -148,7 +171,7 @@ def _outermost(module: nn.Module) -> Place:
 
 
 def _link(module: nn.Module) -> _Link | None:
-    return next((holder[key].args[1] for holder, key in _ours(module)), None)
+    return next((holder[key].__self__ for holder, key in _ours(module)), None)
 
 
 def _links(module: nn.Module) -> list[_Link]:
@@ -162,6 +185,3 @@ def _foreign(module: nn.Module) -> Callable[..., Any] | None:
         return link.foreign
     holder, key = _outermost(module)
     return None if _own(module) else holder.get(key)
-
-
-_CHAIN = ""
