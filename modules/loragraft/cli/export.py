@@ -1,0 +1,54 @@
+"""`loragraft export`: write any adapter or stack as one plain LoRA."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+import loragraft
+from loragraft.cli import models, output
+
+
+def arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("adapters", nargs="+", metavar="ADAPTER[:STRENGTH]", help="a file or a PEFT folder")
+    output.arguments(parser, loragraft.Settings.rank)
+    parser.add_argument("--component", metavar="NAME", help="takes the denoiser's keys, such as transformer_2")
+    models.arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    import torch
+
+    from loragraft.adapters import files_of
+    from loragraft.hosting.export import export
+    from loragraft.hosting.export_file import checked_output
+    from loragraft.hosting.request import parse
+
+    strengths: dict[str, float] = {}
+    for path, strength in map(_with_strength, args.adapters):
+        strengths[path] = strengths.get(path, 0.0) + strength
+    request = parse({path: loragraft.Use(value, component=args.component) for path, value in strengths.items()})
+    settings = models.settings(args, capture=False)
+    # A model takes minutes to load, so mistakes are found first.
+    checked_output(args.out, args.overwrite)
+    for entry in request:
+        files_of(entry.path)
+
+    model = models.load(args)
+    graft = loragraft.attach(model, settings)
+    try:
+        with torch.no_grad(), output.progress_bar("Exporting") as progress:  # nothing needs to be hosted for this
+            report = export(graft, args.out, args.overwrite, progress=progress, request=request)
+    finally:
+        graft.detach()
+    output.tell(report)
+    return 0
+
+
+def _with_strength(word: str) -> tuple[str, float]:
+    """A colon may also be part of the path, as after a drive letter."""
+    path, _, number = word.rpartition(":")
+    try:
+        return (path, float(number)) if path and not Path(word).exists() else (word, 1.0)
+    except ValueError:
+        return word, 1.0
