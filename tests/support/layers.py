@@ -42,7 +42,10 @@ class Kind:
 def float_linear(width=256, height=128, bias=True, seed=0):
     with torch.random.fork_rng():
         torch.manual_seed(seed)
-        return nn.Linear(width, height, bias=bias).requires_grad_(False)
+        linear = nn.Linear(width, height, bias=bias).requires_grad_(False)
+    if bias:  # one that no kind's storage rounds
+        linear.bias.copy_(linear.bias.to(torch.float8_e5m2).to(F8))
+    return linear
 
 
 def quantize_as(model, name):
@@ -73,9 +76,10 @@ def plain(linear):
 
 
 def sdnq(linear, **options):
-    from sdnq import sdnq_post_load_quant
+    from sdnq import SDNQConfig, sdnq_post_load_quant
 
-    layer = sdnq_post_load_quant(nn.Sequential(linear), add_skip_keys=False, **options)[0]
+    config = SDNQConfig(add_skip_keys=False, **options)
+    layer = sdnq_post_load_quant(nn.Sequential(linear), quantization_config=config)[0]
     return layer, read_off(layer, layer.sdnq_dequantizer.result_dtype)
 
 
@@ -192,7 +196,7 @@ def nvfp4_bfl(linear):
     from diffusers.quantizers.bfl.utils import BFLNVFP4Linear
 
     layer = BFLNVFP4Linear(linear.in_features, linear.out_features, compute_dtype=linear.weight.dtype)
-    layer.weight, layer.bias = _frozen(torch.randint(256, layer.weight.shape, dtype=torch.uint8)), linear.bias
+    layer.weight, layer.bias = _frozen((linear.weight[:, ::2] * 1e5).long().byte()), linear.bias
     layer.weight_scale = (torch.rand(layer.weight_scale.shape) + 0.5).to(F8)
     layer.weight_scale_2, layer.input_scale = torch.tensor(0.012), torch.tensor(1.0)
     return layer, read_off(layer, linear.weight.dtype)
@@ -264,6 +268,9 @@ KINDS = {
     "higgs": Kind("higgs", higgs, F16),
     "unknown": Kind("unknown", unknown),
     "unknown-nvfp4": Kind("unknown", nvfp4_bfl),
+    "nunchaku-int4": Kind("nunchaku-w4a4", partial(nunchaku, precision="int4"), BF16, ("branch", "fold"), noisy=True),
+    "nunchaku-nvfp4": Kind("nunchaku-w4a4", partial(nunchaku, precision="nvfp4"), BF16, ("branch", "fold"), noisy=True),
+    "nunchaku-awq": Kind("nunchaku-awq", partial(nunchaku, precision="awq"), BF16),
     "gptqmodel-gptq": Kind("gptq", partial(gptqmodel, name="TorchLinear")),
     "gptqmodel-gptq-eora": Kind("gptq", partial(gptqmodel, name="TorchLinear", eora=True)),
     "gptqmodel-awq": Kind("awq", partial(gptqmodel, name="AwqTorchLinear"), rounds=F16),

@@ -24,7 +24,7 @@ class HomeMadeLinear(nn.Module):
         super().__init__()
         self.in_features, self.out_features = linear.in_features, linear.out_features
         self.register_buffer("step", linear.weight.abs().max() / 31)
-        self.register_buffer("codes", (linear.weight.T / self.step).round().to(torch.int8))
+        self.register_buffer("codes", (linear.weight.T / self.step).round().to(torch.int8).contiguous())
         self.register_buffer("offset", torch.zeros(self.out_features) if linear.bias is None else linear.bias.clone())
 
     def forward(self, x):
@@ -75,7 +75,7 @@ def _decode_higgs(packed, scales, table):
 
 
 def _rotate(rows):
-    return (rows.unflatten(-1, (-1, 4)) @ (0.5 - torch.eye(4))).flatten(-2)
+    return (rows.unflatten(-1, (-1, 4)) @ (0.5 - torch.eye(4, device=rows.device))).flatten(-2)
 
 
 @cache

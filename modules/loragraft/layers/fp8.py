@@ -12,6 +12,7 @@ from loragraft.layers import offload
 from loragraft.layers.base import Layer
 from loragraft.layers.packed import plain_tensors
 from loragraft.layers.plain import STOCK, PlainLayer
+from loragraft.layers.unknown import declared_dtype, nearby_dtype
 from loragraft.routes.base import Route
 from loragraft.routes.branch import Branch
 
@@ -61,17 +62,18 @@ class ScaledLayer(Layer):
 
     @property
     def dtype(self) -> torch.dtype:
-        return getattr(self.module, "compute_dtype", None) or super().dtype
+        return declared_dtype(self.module) or nearby_dtype(self.lineage) or super().dtype
 
     def dequantize(self) -> Tensor:
-        module, (height, width) = self.module, self.size
+        module = self.module
         scale = next(scale for name in WEIGHT_SCALES if (scale := getattr(module, name, None)) is not None)
         scale = torch.atleast_1d(scale.to(self.device).float())
         scale = scale.reshape(len(scale), -1)  # one for the tensor, for each row, or for each block
-        even = (height // scale.shape[0], width // scale.shape[1])
-        rows, cols = getattr(module, "block_size", None) or even
-        scale = scale.repeat_interleave(rows, 0)[:height].repeat_interleave(cols, 1)[:, :width]
-        return module.weight.to(self.device).float().reshape(self.size) * scale
+        blocks = getattr(module, "block_size", None)
+        for dim, size in enumerate(self.size):
+            if (count := scale.shape[dim]) > 1:
+                scale = scale.repeat_interleave(blocks[dim] if blocks else size // count, dim).narrow(dim, 0, size)
+        return module.weight.to(self.device).float().reshape(self.size).mul_(scale)
 
 
 def _is_fp8(dtype: torch.dtype) -> bool:

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import copy
 import weakref
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,10 +17,12 @@ from loragraft.deltas import Relative
 from loragraft.layers import offload
 from loragraft.layers.base import Layer, class_names
 from loragraft.layers.packed import plain_tensors
-from loragraft.layers.unknown import UnknownLayer
+from loragraft.layers.unknown import UnknownLayer, nearby_dtype
 from loragraft.routes.base import Mount, Route
 from loragraft.routes.branch import Branch, LinearBranch, writable
 from loragraft.routes.stack import Payload, Stack
+
+T = TypeVar("T")
 
 PLAIN_SLOTS = {"AwqTorchLinear", "AwqGEMMLinear", "TorchLinear"}
 """The classes known to hand their slot the input as it came. Other kernels pad or rotate it, or have no slot."""
@@ -35,7 +37,7 @@ class GPTQLayer(UnknownLayer):
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.model_dtype or super().dtype
+        return nearby_dtype(self.lineage) or super().dtype  # its own tensors are float16 in any model
 
     @property
     def routes(self) -> Sequence[Route]:
@@ -52,7 +54,7 @@ class GPTQLayer(UnknownLayer):
     def identity(self) -> Sequence[Tensor]:
         return plain_tensors(offload.stored(self.module, "qweight"))
 
-    def _without_terms(self, probe: Any) -> Any:
+    def _without_terms(self, probe: Callable[[], T]) -> T:
         module = self.module
         occupant = correction = module.adapter
         while isinstance(correction, _Occupant):
@@ -73,7 +75,7 @@ class AWQLayer(GPTQLayer):
 
     @property
     def dtype(self) -> torch.dtype:
-        dtype = self.model_dtype or self.module.scales.dtype
+        dtype = nearby_dtype(self.lineage) or self.module.scales.dtype
         return dtype if dtype == torch.bfloat16 else torch.float16  # it computes float32 input in float16
 
 

@@ -17,7 +17,7 @@ from loragraft.layers.plain import PlainLayer
 from loragraft.layers.quanto import QuantoLayer
 from loragraft.layers.sdnq import SDNQLayer
 from loragraft.layers.torchao import TorchAOLayer
-from loragraft.layers.unknown import UnknownLayer
+from loragraft.layers.unknown import FakeQuantizedLayer, UnknownLayer
 
 KINDS: tuple[type[Layer], ...] = (
     SDNQLayer,
@@ -32,6 +32,7 @@ KINDS: tuple[type[Layer], ...] = (
     AWQLayer,
     GPTQLayer,
     HiggsLayer,
+    FakeQuantizedLayer,
     PlainLayer,
     UnknownLayer,
 )

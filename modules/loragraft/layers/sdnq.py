@@ -12,6 +12,7 @@ from loragraft.layers.base import Layer
 from loragraft.routes.base import Route
 from loragraft.routes.branch import Branch
 from loragraft.routes.channel import Channel, rotate
+from loragraft.routes.fused import Fused
 
 CODES = ("weight", "scale", "zero_point", "scale_2", "scale_zero_point", "zero_point_scale", "zero_point_2")
 """What the dequantizer takes besides the channel; 0.2.3 has the first three only."""
@@ -30,7 +31,7 @@ class SDNQLayer(Layer):
 
     @property
     def routes(self) -> Sequence[Route]:
-        return (Branch(), Channel())
+        return (Fused(), Branch(), Channel())
 
     def dequantize(self) -> Tensor:
         module, device = self.module, self.device

@@ -14,6 +14,9 @@ from loragraft.layers.packed import plain_tensors
 from loragraft.layers.plain import is_float
 from loragraft.layers.probe import probed_bias, probed_weight
 
+FAKE_QUANTIZERS = ("weight_quantizer", "weight_fake_quantizer", "weight_fake_quant")
+"""NVIDIA ModelOpt's, torchao's and torch's names for the child that does it."""
+
 
 class UnknownLayer(Layer):
     kind = "unknown"
@@ -31,16 +34,7 @@ class UnknownLayer(Layer):
 
     @property
     def dtype(self) -> torch.dtype:
-        # Its own parameters come last: scales are often float32 whatever it computes in.
-        module = self.module
-        declared = (getattr(module, "compute_dtype", None), getattr(getattr(module, "bias", None), "dtype", None))
-        return next((dtype for dtype in declared if dtype in COMPUTE_DTYPES), None) or self.model_dtype or super().dtype
-
-    @property
-    def model_dtype(self) -> torch.dtype | None:
-        """That of the nearest float weight."""
-        nearby = (part._parameters.get("weight") for module in self.lineage for part in module.modules())
-        return next((weight.dtype for weight in nearby if is_float(weight)), None)
+        return declared_dtype(self.module) or nearby_dtype(self.lineage) or super().dtype
 
     def dequantize(self) -> Tensor:
         return probed_weight(self)
@@ -54,3 +48,25 @@ class UnknownLayer(Layer):
         module = self.module
         held = [offload.stored(module, name) for name in (*module._parameters, *module._buffers)]
         return sorted((plain for tensor in held for plain in plain_tensors(tensor)), key=Tensor.numel)[-1:]
+
+
+class FakeQuantizedLayer(UnknownLayer):
+    """A float linear that quantizes its weight on each call. A change to that weight would be rounded with it."""
+
+    quantized = True
+
+    @classmethod
+    def matches(cls, module: Any) -> bool:
+        return super().matches(module) and any(module._modules.get(name) is not None for name in FAKE_QUANTIZERS)
+
+
+def declared_dtype(module: Any) -> torch.dtype | None:
+    """Not that of just any parameter: scales are often float32 whatever a layer computes in."""
+    declared = (getattr(module, "compute_dtype", None), getattr(getattr(module, "bias", None), "dtype", None))
+    return next((dtype for dtype in declared if dtype in COMPUTE_DTYPES), None)
+
+
+def nearby_dtype(lineage: Sequence[Any]) -> torch.dtype | None:
+    """That of the nearest float weight."""
+    nearby = (part._parameters.get("weight") for module in lineage for part in module.modules())
+    return next((weight.dtype for weight in nearby if is_float(weight)), None)
