@@ -1,6 +1,6 @@
 """Train the built-in model and its two adapters. Each stage runs for a given number of seconds.
 
-python tools/train_demo.py emoji.png OUT --vae 50 --model 105 --lora 18 --lokr 18 --compile
+python tools/train_demo.py emoji.png OUT --vae 48 --model 113 --lora 15 --lokr 21 --compile
 """
 
 import argparse
@@ -147,7 +147,7 @@ class Trainer:
         pipeline.transformer.add_adapter(LoraConfig(r=16, lora_alpha=16, target_modules=targets))
         trained = [p for p in pipeline.transformer.parameters() if p.requires_grad]
         loss = self.flow_loss(pipeline, "gold", self.args.batch // 2)
-        fit(loss, [adam(trained, 1e-3)], seconds, self.graph)
+        fit(loss, [adam(trained, 4e-3)], seconds, self.graph)
         tensors = get_peft_model_state_dict(pipeline.transformer)
         self.save_adapter({f"transformer.{key}": value for key, value in tensors.items()}, "gold")
 
@@ -160,7 +160,7 @@ class Trainer:
         network.apply_to()
         network.to(self.device)
         loss = self.flow_loss(pipeline, "glow", self.args.batch // 2)
-        fit(loss, [adam(list(network.parameters()), 1.5e-3)], seconds, self.graph)
+        fit(loss, [adam(list(network.parameters()), 6e-3)], seconds, self.graph)
         self.save_adapter(network.state_dict(), "glow")
 
 

@@ -1,0 +1,67 @@
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import loragraft
+from loragraft import demo
+from loragraft.cli.main import main
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_it_draws_what_the_library_draws(capsys):
+    assert main(["generate", "a cat <lora:glow:0.8>", "--seed", "3", "--out", "new/cat.png"]) == 0
+    pipeline = demo.load()
+    loragraft.attach(pipeline, loragraft.Settings(capture=False)).apply({demo.LOKR: 0.8})
+    expected = (demo.draw(pipeline, ["a cat"], 3)[0] * 255).round().permute(1, 2, 0)
+    with Image.open("new/cat.png") as image:
+        assert np.array_equal(image, expected)
+        assert image.info["parameters"].startswith("a cat <lora:glow:0.8>\nSeed: 3")
+    assert "'glow.safetensors': 40 layers" in capsys.readouterr().out
+
+
+def test_a_model_folder_and_a_lora_folder_do_as_the_built_in_ones(tmp_path):
+    shutil.copytree(demo.MODEL, "my model")
+    (tmp_path / "loras").mkdir()
+    shutil.copy(demo.LORA, "loras/mine.safetensors")
+    own = ["--model", "my model", "--quantize", "uint4", "--device", "cpu", "--lora-dir", "loras"]
+    assert main(["generate", "a fox <lora:mine>", *own, "--width", "64", "--height", "64", "--steps", "4"]) == 0
+    assert main(["generate", "a fox <lora:gold>"]) == 0
+    first, second = (np.array(Image.open(f"image-{number}.png"), float) for number in (1, 2))
+    assert 0 < np.abs(first - second).mean() < 10, "only their padding differs"
+
+
+def test_a_subject_that_the_model_cannot_draw_is_pointed_out(capsys):
+    assert main(["generate", "a cathedral", "--steps", "1"]) == 0
+    assert "names.txt" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["a cat <lora:glwo:1>"], "did you mean 'glow'"),
+        (["a cat <lora:cut>", "--lora-dir", "."], "cut.safetensors"),
+        (["a cat", "--lora-dir", "nowhere"], "'nowhere': no such folder"),
+        (["a cat <lora:glow>", "--model", "."], "give --lora-dir"),
+        (["a cat", "--model", "./nowhere"], "no such folder"),
+        (["a cat", "--model", "."], "neither model_index.json nor config.json"),
+        (["a cat", "--model", "cut.safetensors"], "is a file"),
+        (["a cat", "--model", str(demo.MODEL / "vae")], "not a text-to-image pipeline"),
+        (["a cat", "--quantize", "uint99"], "'uint99'"),
+        (["a cat", "--device", "abacus"], "'abacus'"),
+        (["a cat", "--rank", "0"], "rank"),
+        (["a cat", "--width", "8"], "multiples of 16"),
+        (["a cat", "--seed", "-1"], "--seed"),
+        (["a cat", "--out", "cut.safetensors"], ".png"),
+    ],
+)
+def test_bad_input_gets_its_cause_and_no_image(tmp_path, capsys, words, message):
+    (tmp_path / "cut.safetensors").write_bytes(demo.LORA.read_bytes()[:20_000])
+    assert main(["generate", *words]) == 1
+    assert message in capsys.readouterr().err
+    assert [path.name for path in tmp_path.iterdir()] == ["cut.safetensors"]
