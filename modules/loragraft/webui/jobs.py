@@ -8,13 +8,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from loragraft.settings import Use
 from loragraft.webui import builtin, preferences
 from loragraft.webui.network import Network
 from loragraft.webui.outcome import Outcome
+from loragraft.webui.tags import default_expert
 from modules import call_queue, processing, sd_checkpoint, shared
 
 if TYPE_CHECKING:
     from loragraft.hosting.graft import Graft
+    from loragraft.hosting.report import Report
 
 CALIBRATION_IMAGES = 8
 FILE_STEM = re.compile(r"\w[\w .,()+-]{0,99}")
@@ -48,7 +51,8 @@ class Jobs:
         with call_queue.queue_lock:
             self._require_model()
             with self._session.borrowed(preferences.read().settings) as graft:
-                return Outcome.of(graft.inspect(path), {path: name})
+                use = Use(component=default_expert(graft.model.components))
+                return Outcome.of(graft.inspect(path, use), {path: name})
 
     def calibrate(self, prompts: Sequence[str], size: int, steps: int) -> None:
         """Generate an image for each prompt, or for some of our own, and store the statistics."""
@@ -69,24 +73,23 @@ class Jobs:
         with self._job("Deleting") as graft:
             graft.calibrator.delete()
 
-    def export(self, name: str) -> Path:
+    def export(self, name: str) -> str:
+        """Write the last request into the Lora folder. Returns a line for the user."""
         path = _new_file(name)
         with self._job("Exporting") as graft:
             if not self._network.last_uses:
                 raise JobError("There is nothing to export: generate with the adapters first.")
             self._network.host(graft, self._network.last_uses)
-            graft.export(path, progress=self._advance)
-        builtin.rescan()
-        return path
+            return _announce(path, graft.export(path, progress=self._advance))
 
-    def restore(self, checkpoint: str, name: str, rank: int) -> Path:
+    def restore(self, checkpoint: str, name: str, rank: int) -> str:
+        """Likewise, a LoRA that undoes quantization error against one of the WebUI's checkpoints."""
         path = _new_file(name)
         if checkpoint not in sd_checkpoint.checkpoints_list:
             raise JobError("Choose the checkpoint that has this model's float weights.")
         with self._job("Restoring") as graft:
-            graft.restore(sd_checkpoint.checkpoints_list[checkpoint].path, path, rank=rank, progress=self._advance)
-        builtin.rescan()
-        return path
+            reference = sd_checkpoint.checkpoints_list[checkpoint].path
+            return _announce(path, graft.restore(reference, path, rank=rank, progress=self._advance))
 
     @contextmanager
     def _job(self, name: str) -> Iterator[Graft]:
@@ -113,7 +116,7 @@ class Jobs:
 
     def _advance(self, done: int, total: int) -> None:
         if self._stopping or shared.state.interrupted:
-            raise JobError("Stopped. Nothing was saved.")
+            raise JobError("Stopped.")
         shared.state.sampling_step, shared.state.sampling_steps = done, total
         self.running = {**(self.running or {}), "progress": done / max(total, 1)}
 
@@ -128,6 +131,12 @@ def _generate(prompt: str, seed: int, size: int, steps: int) -> None:
         p.close()
     if not (result and result.images) and not shared.state.interrupted:
         raise JobError("The WebUI made no image: see its log.")
+
+
+def _announce(path: Path, report: Report) -> str:
+    builtin.rescan()
+    outcome = Outcome.of(report, {})
+    return " ⚠ ".join([f"Saved {path.name} ({outcome.headline}). Use it as <lora:{path.stem}:1>.", *outcome.warnings])
 
 
 def _new_file(name: str) -> Path:

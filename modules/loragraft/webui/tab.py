@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import html
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import gradio as gr
@@ -82,12 +81,12 @@ def _export(jobs: Jobs) -> Action:
     with gr.Accordion("Export the last request as one LoRA", open=False, elem_id="loragraft_exporting"):
         name = gr.Textbox(label="Exported file's name", max_lines=1, elem_id="loragraft_export_name")
         button = gr.Button("Export LoRA", size="sm", elem_id="loragraft_export")
-    return button, lambda name: _saved(jobs.export(name)), [name]
+    return button, jobs.export, [name]
 
 
 def _restore(jobs: Jobs) -> Action:
     def restore(checkpoint: str | None, name: str, rank: float) -> str:
-        return _saved(jobs.restore(checkpoint or "", name, int(rank)))
+        return jobs.restore(checkpoint or "", name, int(rank))
 
     with gr.Accordion("Restore: a LoRA that undoes quantization error", open=False, elem_id="loragraft_restoring"):
         reference = _list("Float checkpoint", "loragraft_reference", lambda: sorted(sd_checkpoint.checkpoints_list))
@@ -109,10 +108,6 @@ def _adapter_names() -> list[str]:
     """One name a file: the longest, which has its folder."""
     longest_last = sorted(builtin.listed().items(), key=lambda item: len(item[0]))
     return sorted({file.filename: name for name, file in longest_last}.values())
-
-
-def _saved(path: Path) -> str:
-    return f"Saved {path.name}. Use it as <lora:{path.stem}:1>."
 
 
 def _reporting(action: Callable[..., str]) -> Callable[..., str]:

@@ -98,8 +98,7 @@ class Tag:
         if expert is not None and expert not in components:
             self.idle = True
             self.warnings.append(f"{self.text} is left out: it is for {expert}, which is not loaded")
-        both_loaded = all(name in components for name in EXPERTS.values())
-        return expert or (EXPERTS["high"] if both_loaded else None)
+        return expert or default_expert(components)
 
     def _block_weights(self) -> list[float] | None:
         text, blocks = self._params.named.get("lbw"), self._context.blocks
@@ -119,6 +118,11 @@ class Tag:
             self.warnings.append(f"{self.text}: ignored {', '.join(ignored)}")
         if self.idle and "te" in named and "unet" not in named and not any(self._strengths(0, self._context.steps)):
             self.warnings.append(f"{self.text} does nothing: te= sets the denoiser too, unless unet= is given")
+
+
+def default_expert(components: Collection[str]) -> str | None:
+    """As in SD.Next, a file goes to the first of two denoisers unless its tag says otherwise."""
+    return EXPERTS["high"] if all(name in components for name in EXPERTS.values()) else None
 
 
 def _is_number(text: str) -> bool:
