@@ -28,6 +28,9 @@ def names() -> list[str]:
 
 def load(quantization: str | None = QUANTIZATION) -> Any:
     """The pipeline, in float32 on the CPU. `quantization` is an SDNQ type for its transformer, or None."""
+    # SDNQ reads these on import. Compiling would take far longer than all that this model is asked to do.
+    os.environ.setdefault("SDNQ_USE_TORCH_COMPILE", "0")
+    os.environ.setdefault("SDNQ_USE_OPENVINO_MM", "0")  # unused here, and SDNQ warns that it is missing
     with _quiet():
         from diffusers import FluxPipeline
 
@@ -40,8 +43,6 @@ def load(quantization: str | None = QUANTIZATION) -> Any:
 
 def quantize(transformer: Any, quantization: str = QUANTIZATION) -> None:
     """With SDNQ, in place."""
-    # Read on import. Compiling would take a hundred times longer than all that this model is asked to do.
-    os.environ.setdefault("SDNQ_USE_TORCH_COMPILE", "0")
     from sdnq import sdnq_post_load_quant
 
     sdnq_post_load_quant(transformer, weights_dtype=quantization)
