@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import load, save_file
 from torch import nn
 
 import loragraft
@@ -144,14 +145,17 @@ def test_a_layer_that_rests_on_the_cpu_and_runs_on_the_gpu(tmp_path, name):
     if name.startswith("nunchaku"):
         pytest.skip("its kernels are emulated on the CPU")
     model = Tiny(name)
-    oracle = oracles.write("dora", tmp_path, model.dense[0], size=0.15)
+    path, weight = tmp_path / "dora.safetensors", model.dense[0].layer.weight
+    moved = weight + write_lora(path, model, ["layer"], size=0.1)["layer"]
+    save_file(load(path.read_bytes()) | {"layer.dora_scale": torch.ones(128, 1)}, path)
+    change = model.x.float() @ (moved / moved.norm(dim=1, keepdim=True) - weight).T
     _, hook = cpu_offload_with_hook(model, torch.device("cuda"))
     base = model(model.x).cpu()
     hook.offload()
     graft = attach(model)
-    graft.apply({oracle.path: 1.0})
+    graft.apply({path: 1.0})
     assert model.found().weight().is_cuda and not any(tensor.is_cuda for tensor in model.state_dict().values())
     model.check_weight()
-    assert error(model(model.x).cpu() - base, oracle.change("layer", model.x)) < 2e-2
+    assert error(model(model.x).cpu() - base, change) < 2e-2
     graft.apply({})
     assert torch.equal(model(model.x).cpu(), base)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -66,7 +67,7 @@ def _running(layer: Layer, lift_bias: bool) -> Iterator[Callable[[Tensor], Tenso
 @contextmanager
 def _borrowed(module: nn.Module, device: torch.device, lift_bias: bool) -> Iterator[None]:
     """The module on the device that its kernel needs. What its forward rebinds (AWQ recasts its scales) is undone."""
-    tables = [table for part in module.modules() for table in (part._parameters, part._buffers)]
+    tables: list[Any] = [table for part in module.modules() for table in (part._parameters, part._buffers)]
     kept = [(table, dict(table)) for table in (*tables, vars(module))]
     try:
         for table in tables:
