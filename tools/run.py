@@ -3,6 +3,7 @@
 python tools/run.py demo [ARGUMENTS OF loragraft demo]
 python tools/run.py test [ARGUMENTS OF pytest]
 python tools/run.py lint
+python tools/run.py apart    (GPTQModel and the older SDNQ; needs a C compiler)
 """
 
 from __future__ import annotations
@@ -22,8 +23,11 @@ TORCH = "torch==2.13.0"
 """The release that CI tests. The library itself takes any from 2.6 up."""
 GRADIO = ("gradio==3.43.2", "gradio-client==0.5.0")
 """SD.Next's. It installs them without their requirements too, which are too old for everything else."""
-GPTQMODEL = ("gptqmodel==7.7.0", "threadpoolctl", "device-smi", "protobuf", "pypcre", "tokenicer", "logbar", "defuser")
-"""Importing it patches transformers, so it gets a folder and a process of its own."""
+APART = {
+    "gptqmodel==7.7.0 threadpoolctl device-smi protobuf pypcre tokenicer logbar defuser": "tests/layers -k gptqmodel",
+    "sdnq==0.2.3": "tests/layers/test_sdnq.py",
+}
+"""Packages with their tests, each in a folder and a process of its own: one patches transformers, one is older."""
 
 
 def python(*arguments: str | Path, **environment: str) -> None:
@@ -59,17 +63,21 @@ def test(arguments: list[str]) -> None:
     install("dev", TORCH, "--editable", f"{ROOT}[dev]")
     install("gradio", "--no-deps", *GRADIO)
     os.chdir(ROOT)
-    if arguments:
-        python("-m", "pytest", *arguments)
-        return
-    if sys.platform == "linux":
-        install("gptqmodel", "--no-deps", "--upgrade", "--target", VENV / "gptqmodel", *GPTQMODEL)
-        python("-m", "pytest", "-q", "tests/layers", "-k", "gptqmodel", PYTHONPATH=str(VENV / "gptqmodel"))
-    python("-m", "pytest", "-q", "-n", "auto", "--maxprocesses", "8", "--dist", "loadfile", OMP_NUM_THREADS="1")
+    everything = ["-q", "-n", "auto", "--maxprocesses", "8", "--dist", "loadscope"]
+    python("-m", "pytest", *(arguments or everything), OMP_NUM_THREADS="1")
+
+
+def apart(arguments: list[str]) -> None:
+    install("dev", TORCH, "--editable", f"{ROOT}[dev]")
+    os.chdir(ROOT)
+    for packages, tests in APART.items():
+        folder = VENV / "apart" / packages.split("==")[0]
+        install(folder.name, "--no-deps", "--upgrade", "--target", folder, *packages.split())
+        python("-m", "pytest", "-q", *tests.split(), *arguments, PYTHONPATH=str(folder))
 
 
 if __name__ == "__main__":
-    tasks = {"demo": demo, "test": test, "lint": lint}
+    tasks = {"demo": demo, "test": test, "lint": lint, "apart": apart}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("task", choices=tasks)
     parser.add_argument("arguments", nargs=argparse.REMAINDER)
