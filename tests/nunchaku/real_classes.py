@@ -36,6 +36,9 @@ def _import(variable, name):
 
 def blank(module, name, source):
     model_class = getattr(_import("NUNCHAKU_DIR", f"nunchaku.models.{module}"), name)
+    # Qwen's class would ignore a config given to `from_config`, and build all 20 billion parameters.
+    if "Qwen" in name:
+        return model_class(**{key: value for key, value in source.config.items() if key[0] != "_"}).bfloat16()
     return model_class.from_config(source.config).bfloat16()
 
 

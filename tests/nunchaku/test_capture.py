@@ -6,6 +6,7 @@ import torch
 from loragraft import demo
 from tests.nunchaku import build, flavours
 from tests.nunchaku.flavours import run
+from tests.nunchaku.layouts import read
 from tests.nunchaku.recordings import error
 from tests.nunchaku.support import attach, lora, state, write
 from tests.nunchaku.test_flavours import T0, make, named
@@ -46,6 +47,20 @@ def test_the_report_says_what_weighted_each_layer(tmp_path):
     with graft.calibrating():
         run(architecture, model)
     assert {row.name.removeprefix(f"{T0}."): row.weighting for row in graft.apply({path: 1}).layers} == leaves
+
+
+@pytest.mark.parametrize("flavour", named("flux v1"))
+def test_flux_v1_is_weighted_by_its_smoothing(tmp_path, flavour):
+    _, source, model = make(flavour)
+    names = [f"{T0}.norm1.linear", f"{T0}.ff.net.0.proj"]
+    tensors, changes = lora(source, names, rank=32)
+    layer = model.transformer_blocks[0].m.v2.transformer_blocks[0].ff.net[0].proj
+    base, smooth = build.dense_weight(layer), read("vector", layer.smooth_factor).float()
+    report = attach(model, mode="svd", rank=16).apply({write(tmp_path / "a.safetensors", tensors): 1})
+    mlp, modulation = sorted(report.layers, key=lambda row: row.name)
+    assert (modulation.weighting, mlp.weighting) == (None, "smoothing")
+    lost = error((build.dense_weight(layer) - base) * smooth, changes[f"{names[1]}.weight"] * smooth) ** 2
+    assert lost == pytest.approx(1 - mlp.retained, rel=5e-3)
 
 
 def test_the_built_in_model_draws_with_both_adapters():

@@ -85,6 +85,16 @@ def test_dora_on_every_block_linear(tmp_path, flavour):
     assert state(model) == before
 
 
+@pytest.mark.parametrize("flavour", named("flux v2", "flux2", "qwen"))
+def test_adapters_are_shown_the_float_models_weights_and_biases(flavour):
+    _, source, model = make(flavour)
+    sites = attach(model).model.components[""].sites
+    for name, layer in flavours.block_linears(source).items():
+        assert error(sites[name].weight(), layer.weight) < 5e-3, name
+        if layer.bias is not None:  # within bfloat16's step at 1, where a modulation's scales are stored
+            torch.testing.assert_close(sites[name].bias().cpu(), layer.bias, rtol=0, atol=2**-7)
+
+
 @pytest.mark.parametrize("flavour", named("flux", "z-image 1.2"))
 def test_bias_and_norm_changes(tmp_path, flavour):
     architecture, source, model = make(flavour)

@@ -7,8 +7,8 @@ import torch
 
 from loragraft import AdapterError
 from loragraft.deltas import Delta, Diagonal, Relative
-from loragraft.layers.nunchaku import storage
-from loragraft.layers.nunchaku.fold import forget_fold
+from loragraft.layers.nunchaku.storage import Storage
+from loragraft.layers.nunchaku.tensors import forget_fold
 from loragraft.routes.stack import Stack
 from loragraft.routes.strengths import Strengths
 from tests.nunchaku import build
@@ -145,14 +145,16 @@ def test_bias_change(tmp_path, has_bias):
     assert state(model) == before
 
 
-def test_state_depends_only_on_the_request(tmp_path):
+@pytest.mark.parametrize("with_gains", [True, False])
+def test_state_depends_only_on_the_request(tmp_path, with_gains):
     model, fresh = mlp(), mlp()
     first = write(tmp_path / "a.safetensors", dora("ff.net.2", build.dense_weight(model.ff.net[2]), 0)[0])
     second = write(tmp_path / "b.safetensors", pair("ff.net.2", noise(128, 7), noise(7, 256)))
     graft = attach(model)
-    for request in ({second: 3}, {first: 0.3}, {first: 1, second: 1}, {first: 0.7, second: -0.2}):
+    last = {first: 0.7 * with_gains, second: -0.2}
+    for request in ({second: 3}, {first: 0.3}, {first: 1.0 * with_gains, second: 1}, last):
         graft.apply(request)
-    attach(fresh).apply(request)
+    attach(fresh).apply(last)
     assert state(model) == state(fresh)
 
 
@@ -182,11 +184,10 @@ def test_past_the_rank_limit_a_fused_layer_compresses_or_refuses(tmp_path):
     assert model.ff(noise(1, 3, 128).bfloat16()).isfinite().all()
 
 
-def test_fused_qkv_of_one_file_shares_its_ranks(tmp_path):
+def test_a_fused_layer_answers_to_its_own_path(tmp_path):
     model = holding(attn=holding(to_qkv=build.w4a4(linear(128, 384))))
     base, up, down = build.dense_weight(model.attn.to_qkv), noise(384, 16) / 20, noise(16, 128) / 11
     attach(model).apply({write(tmp_path / "a.safetensors", pair("attn.to_qkv", up, down)): 1})
-    assert model.attn.to_qkv.rank == 48
     assert error(build.dense_weight(model.attn.to_qkv), base + up @ down) < ROUNDING
 
 
@@ -196,7 +197,7 @@ def test_a_failure_at_any_write_leaves_the_previous_request(tmp_path, monkeypatc
     old = write(tmp_path / "a.safetensors", dora("ff.net.2", build.dense_weight(model.ff.net[2]), 0)[0])
     tensors = dora("ff.net.2", build.dense_weight(model.ff.net[2]), 1)[0]
     new = write(tmp_path / "b.safetensors", tensors | pair("ff.net.0.proj", noise(256, 20), noise(20, 128)))
-    graft, real_write = attach(model), storage.write
+    graft, real_write = attach(model), Storage.write
     graft.apply({old: 1})
     standing = state(model)
     for failing in range(10):  # four writes take the old one off, six put the new one on
@@ -207,7 +208,7 @@ def test_a_failure_at_any_write_leaves_the_previous_request(tmp_path, monkeypatc
             if next(calls) == failing:
                 raise failure
 
-        monkeypatch.setattr(storage, "write", flaky)
+        monkeypatch.setattr(Storage, "write", flaky)
         with pytest.raises(failure):
             graft.apply({new: 1})
         assert state(model) == standing

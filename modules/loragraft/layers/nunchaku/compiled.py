@@ -95,7 +95,14 @@ class FluxLayer(CompiledLayer):
         return (self.kept("bias"),)
 
     def bias(self) -> Tensor | None:
+        if self.name.endswith("fc2"):  # its stored bias includes a sum over the weight
+            self.dequantize()
         return packing.unpack_vector(self.kept("bias").to(self.device, torch.float32))
+
+    def stand_in(self) -> Tensor | None:
+        """The input can't be seen, but SVDQuant's smoothing grows with it. AWQ layers have none."""
+        smooth = self.lineage[-1]._quantized_part_sd.get(f"{self.name}.smooth")
+        return None if smooth is None or bool((smooth == smooth[0]).all()) else packing.unpack_vector(smooth).abs()
 
     @property
     def free_ranks(self) -> int:
@@ -127,7 +134,7 @@ class FluxModulation(FluxLayer):
     """AWQ. In C++ it has a low-rank channel of its own, empty and in plain order."""
 
     def bias(self) -> Tensor | None:
-        return self.kept("bias").to(self.device, torch.float32)
+        return names.without_ones(self.kept("bias").to(self.device, torch.float32))
 
     def _widened(self, name: str, factor: Tensor) -> Tensor:
         axis = 1 if name == "lora_up" else 0

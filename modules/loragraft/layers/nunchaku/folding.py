@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -40,28 +39,20 @@ class Folding:
 
     def __init__(self, stack: Stack) -> None:
         self.stack = stack
-        self.gains = [(t, slot) for delta, slot in stack.deltas for t in delta.terms if isinstance(t, Relative)]
-        # A file's fused QKV arrives as three terms with one `down`, which can share their ranks.
-        shared: dict[tuple[object, ...], list[LowRank]] = {}
-        for delta, slot in stack.deltas:
-            for term in delta.terms:
-                if isinstance(term, LowRank) and term.rank:
-                    key = (slot, term.scale, term.down.data_ptr(), term.down.shape, term.down.stride())
-                    shared.setdefault(key, []).append(term)
-        self.channels = [(terms, cast(int, key[0])) for key, terms in shared.items()]
+        terms = [(term, slot) for delta, slot in stack.deltas for term in delta.terms]
+        self.gains = [(term, slot) for term, slot in terms if isinstance(term, Relative)]
+        self.channels = [(term, slot) for term, slot in terms if isinstance(term, LowRank) and term.rank]
+        self.is_low_rank = bool(self.channels) and not self.gains and not stack.biases
 
     def up(self, device: torch.device, dtype: torch.dtype) -> Tensor:
         """(out, rank)."""
-        factors = []
-        for terms, _ in self.channels:
-            first, *rest = (term.up.to(device) for term in terms)
-            factors.append(_scaled(sum(rest, first), _share_of_up(terms[0].scale, dtype), dtype))
+        factors = [_scaled(term.up.to(device), _share_of_up(term.scale, dtype), dtype) for term, _ in self.channels]
         return _cat(factors, 1)
 
     def down(self, device: torch.device, dtype: torch.dtype) -> Tensor:
         """(rank, in)."""
         factors = []
-        for (term, *_), slot in self.channels:
+        for term, slot in self.channels:
             scale = term.scale / _share_of_up(term.scale, dtype) * self._strength(slot)
             factors.append(_scaled(term.down.to(device), scale, dtype))
         return _cat(factors, 0)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,19 +10,17 @@ from torch import Tensor
 
 from loragraft.deltas import Relative
 from loragraft.layers.base import Layer, Part, Spot, class_names
-from loragraft.layers.nunchaku import packing, storage
-from loragraft.layers.nunchaku.fold import GELU_SHIFT, Fold, original_of
+from loragraft.layers.nunchaku import packing
+from loragraft.layers.nunchaku.fold import Fold
 from loragraft.layers.nunchaku.fusion import fusion_of
 from loragraft.layers.nunchaku.managed import managed_device
-from loragraft.layers.nunchaku.names import renamed_parts
+from loragraft.layers.nunchaku.names import renamed_parts, without_ones
+from loragraft.layers.nunchaku.tensors import GELU_SHIFT, Tensors, original_of
 from loragraft.layers.view import InputView
 from loragraft.routes.base import Mount, Route
 from loragraft.routes.branch import Branch, LinearBranch
 from loragraft.routes.intercept import Intercepting
 from loragraft.routes.stack import Payload, Stack
-
-INT4_LEVELS = (*range(8), *range(-8, 0))
-E2M1_LEVELS = tuple(sign * level for sign in (1, -1) for level in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
 
 
 class _PackedLayer(Layer):
@@ -37,21 +35,11 @@ class _PackedLayer(Layer):
     def device(self) -> torch.device:
         return managed_device(self.lineage[-1]) or super().device
 
-    def optional(self, name: str) -> Tensor | None:
-        """One of its tensors, packed, as it is without adapters."""
-        original = original_of(self.module)
-        if original is not None and name in original.copies:
-            return original.copies[name]
-        current = storage.read(self.lineage, self.prefix + name)
-        return current if original is None else original.recover(name, current)
-
-    def base(self, name: str, device: torch.device | None = None) -> Tensor:
-        tensor = self.optional(name)
-        assert tensor is not None, f"{self.key} has no {name}"
-        return tensor.to(device)
+    def tensors(self) -> Tensors:
+        return Tensors(self.lineage, self.prefix)
 
     def identity(self) -> Sequence[Tensor]:
-        return (self.base("qweight"),)
+        return (self.tensors().get("qweight"),)
 
 
 class W4A4Layer(_PackedLayer):
@@ -77,45 +65,28 @@ class W4A4Layer(_PackedLayer):
 
     @property
     def dtype(self) -> torch.dtype:
-        return getattr(self.module, f"{self.prefix}proj_up").dtype
+        return self.module._parameters[f"{self.prefix}proj_up"].dtype
 
     @property
     def base_rank(self) -> int:
         original = original_of(self.module)
-        return getattr(self.module, f"{self.prefix}proj_up").shape[1] if original is None else original.rank
+        return self.module._parameters[f"{self.prefix}proj_up"].shape[1] if original is None else original.rank
 
     @property
     def unsigned(self) -> bool:
-        return getattr(self.module, "act_unsigned", False)
-
-    def quantized_part(self, device: torch.device, replaced: Mapping[str, Tensor] | None = None) -> Tensor:
-        """The weight without its low-rank part, in float32; with `replaced` tensors for the layer's own."""
-
-        def tensor(name: str) -> Tensor:
-            return replaced[name] if replaced and name in replaced else self.base(name, device)
-
-        fp4 = getattr(self.module, f"{self.prefix}precision") == "nvfp4"
-        scales = packing.unpack_scales(tensor("wscales"))
-        if self.optional("wcscales") is not None:
-            scales = scales * packing.unpack_vector(tensor("wcscales"))[:, None]
-        if fp4:  # a parameter in diffusers, a number elsewhere
-            whole = self.optional("wtscale")
-            scales = scales * float((getattr(self.module, "wtscale", None) or 1) if whole is None else whole)
-        levels = torch.tensor(E2M1_LEVELS if fp4 else INT4_LEVELS, dtype=torch.float32, device=device)
-        weight = levels[packing.unpack_codes(tensor("qweight")).int()]
-        weight.view(*scales.shape, -1).mul_(scales[..., None])
-        return weight.div_(packing.unpack_vector(tensor("smooth_factor")))
+        return vars(self.module).get("act_unsigned", False)
 
     def dequantize(self) -> Tensor:
-        device = self.device
-        up, down = packing.unpack_up(self.base("proj_up", device)), packing.unpack_down(self.base("proj_down", device))
-        return self.quantized_part(device).addmm_(up.float(), down.float())
+        own, device = self.tensors(), self.device
+        up, down = packing.unpack_up(own.get("proj_up", device)), packing.unpack_down(own.get("proj_down", device))
+        return own.quantized_part(device).addmm_(up.float(), down.float())
 
     def bias(self) -> Tensor | None:
-        if (packed := self.optional("bias")) is None:
+        own, device = self.tensors(), self.device
+        if (packed := own.optional("bias")) is None:
             return None
-        bias = packing.unpack_vector(packed.to(self.device, torch.float32))
-        return bias + GELU_SHIFT * self.quantized_part(self.device).sum(1) if self.unsigned and self.fusion else bias
+        bias = packing.unpack_vector(packed.to(device, torch.float32))
+        return bias + GELU_SHIFT * own.quantized_part(device).sum(1) if self.unsigned and self.fusion else bias
 
 
 class FusedModuleLayer(W4A4Layer):
@@ -153,10 +124,19 @@ class AWQLayer(_PackedLayer):
         return self.module.wscales.dtype
 
     def dequantize(self) -> Tensor:
-        device = self.device
-        scales, zeros = (self.base(name, device).T.float()[..., None] for name in ("wscales", "wzeros"))
-        codes = packing.unpack_awq_codes(self.base("qweight", device))
+        own, device = self.tensors(), self.device
+        scales, zeros = (own.get(name, device).T.float()[..., None] for name in ("wscales", "wzeros"))
+        codes = packing.unpack_awq_codes(own.get("qweight", device))
         return codes.view(*scales.shape[:2], -1).float().mul_(scales).add_(zeros).flatten(1)
+
+    def bias(self) -> Tensor | None:
+        """As adapters know it."""
+        bias = self.added_bias()
+        has_ones = any(vars(owner).get("scale_shift") == 0 for owner in self.lineage[1:3])
+        return without_ones(bias) if has_ones and bias is not None else bias
+
+    def added_bias(self) -> Tensor | None:
+        return super().bias()
 
 
 class _ContiguousBranch(Branch):
@@ -165,7 +145,10 @@ class _ContiguousBranch(Branch):
     def build(self, layer: Layer, stack: Stack) -> Mount:
         if not any(isinstance(term, Relative) for term in stack.others):
             return super().build(layer, stack)
-        return Intercepting(layer.module, _ContiguousRows(layer, Payload(stack, layer.device, layer.dtype), stack))
+        branch = _ContiguousRows(layer, Payload(stack, layer.device, layer.dtype), stack)
+        if isinstance(layer, AWQLayer):
+            branch.base_bias = layer.added_bias()
+        return Intercepting(layer.module, branch)
 
 
 class _ContiguousRows(LinearBranch):

@@ -16,7 +16,7 @@ from torch import nn
 from torch.func import functional_call
 
 from loragraft.layers.base import Layer, Spot
-from loragraft.layers.nunchaku.fold import forget_fold
+from loragraft.layers.nunchaku.tensors import forget_fold
 from loragraft.routes.base import Mount
 from loragraft.routes.intercept import Interceptor, intercept, interceptors, release
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from loragraft.layers.base import Layer, Part, Spot, class_names
 from loragraft.layers.plain import PlainLayer
@@ -28,6 +28,11 @@ def interleaved(name: str, size: tuple[int, int]) -> list[Part]:
     """A modulation layer, whose shifts, scales and gates alternate row by row instead of following each other."""
     height, width = size
     return [Part(name, size, torch.arange(height, device="cpu").view(width, -1).T.flatten())]
+
+
+def without_ones(bias: Tensor) -> Tensor:
+    """An interleaved modulation layer's bias as diffusers has it: Nunchaku's checkpoints add the scales' 1 to it."""
+    return bias - (torch.arange(len(bias), device=bias.device) % 3 == 1).to(bias.dtype)
 
 
 def columns(name: str, attention: int, mlp: tuple[int, int], is_mlp: bool) -> list[Part]:

@@ -45,10 +45,6 @@ def unpack_vector(packed: Tensor) -> Tensor:
     return _VECTOR.unpack(packed).flatten()
 
 
-def padded_rank(rank: int) -> int:
-    return -(-rank // TILE) * TILE
-
-
 def pack_up(up: Tensor) -> Tensor:
     """(out, rank) to `proj_up`, (out, rank), the rank padded with zeros to whole tiles."""
     rows, rank = up.shape
@@ -61,12 +57,21 @@ def unpack_up(packed: Tensor) -> Tensor:
     return _up(*packed.shape).unpack(packed).reshape(packed.shape)
 
 
+def _down_tiles(down: Tensor) -> Tensor:
+    if spare := -len(down) % TILE:
+        down = torch.nn.functional.pad(down, (0, 0, 0, spare))
+    return _down(*down.shape).pack(down)
+
+
 def pack_down(down: Tensor) -> Tensor:
     """(rank, in) to `proj_down`, (in, rank), the rank padded with zeros to whole tiles."""
-    rank, columns = down.shape
-    if rank % TILE:
-        down = torch.nn.functional.pad(down, (0, 0, 0, -rank % TILE))
-    return _down(*down.shape).pack(down).contiguous().view(columns, -1)
+    return _down_tiles(down).contiguous().view(down.shape[1], -1)
+
+
+def overwrite_last_ranks(packed: Tensor, down: Tensor) -> None:
+    """Replace, in place, the factor that was joined to a `proj_down` last."""
+    tiles = _down_tiles(down)
+    packed.view(len(tiles), -1, *tiles.shape[2:])[:, -tiles.shape[1] :].copy_(tiles)
 
 
 def unpack_down(packed: Tensor) -> Tensor:

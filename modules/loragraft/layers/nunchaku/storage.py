@@ -7,7 +7,7 @@ rewritten along with the parameter, so it does not matter whether offload or the
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,78 +16,80 @@ from torch import Tensor, nn
 from loragraft.layers import offload
 
 
-def read(lineage: Sequence[nn.Module], name: str) -> Tensor | None:
-    """A parameter's values, wherever they rest."""
-    parameter = lineage[0]._parameters.get(name)
-    if parameter is None:
-        return None
-    if any(parameter in getattr(group, "tensor_to_key", ()) for group in _groups(lineage)):
-        with offload.resident(lineage):
-            return parameter.data
-    values = offload.stored(lineage[0], name)
-    return None if values is None else values.detach()
+class Storage:
+    """A module's parameters, as they are offloaded now. It holds the module, so it must not be kept."""
+
+    def __init__(self, lineage: Sequence[nn.Module]) -> None:
+        self.module: Any = lineage[0]
+        self._lineage = lineage
+        self._hooks = [hook for hook in offload.accelerate_hooks(self.module) if getattr(hook, "offload", 0) is True]
+        self._groups = list(filter(None, map(offload.offload_group, lineage)))
+
+    def read(self, name: str) -> Tensor | None:
+        """A parameter's values, wherever they rest."""
+        parameter = self.module._parameters.get(name)
+        if parameter is None:
+            return None
+        if any(_is_on_disk(group, parameter) for group in self._groups):
+            with offload.resident(self._lineage):
+                return parameter.data
+        return self._hooks[0].weights_map[name] if self._hooks and parameter.is_meta else parameter.data
+
+    def sole_copy(self, name: str) -> Tensor | None:
+        """The parameter's values, if it is enough to change them in place."""
+        values = self.module._parameters[name].data
+        return None if self._hooks or self._groups or values.is_inference() else values
+
+    def write(self, name: str, values: Tensor) -> None:
+        """Give a parameter new values, where its old ones rest. It stays the object that offloaders know."""
+        parameter = self.module._parameters[name]
+        values, home = values.to(parameter.dtype).contiguous(), parameter.device
+        for hook in self._hooks:
+            if not isinstance(hook.weights_map, ChainMap):  # it is shared by all layers, and may be on disk
+                hook.weights_map = ChainMap({}, hook.weights_map)
+            hook.weights_map[name] = values.cpu()
+        for group in self._groups:
+            if (record := group.cpu_param_dict.get(parameter)) is not None:
+                values = group.cpu_param_dict[parameter] = _pinned(values) if record.is_pinned() else values.cpu()
+            if _is_on_disk(group, parameter):  # the file is written only once, so from now on this stays in memory
+                _take_off_disk(group, parameter)
+                home = torch.device(group.onload_device)
+        parameter.data = _pinned(values) if parameter.is_cpu and parameter.is_pinned() else values.to(home)
+
+    def add(self, name: str, sibling: str) -> None:
+        """Make an empty parameter that is offloaded as `sibling` is."""
+        model = self.module._parameters[sibling]
+        parameter = nn.Parameter(model.new_empty(0), requires_grad=False)
+        for hook in self._hooks:
+            hook.original_devices[name] = hook.original_devices[sibling]
+        for group in self._groups:
+            if any(each is model for each in group.parameters):
+                group.parameters.append(parameter)
+            if model in group.cpu_param_dict:
+                group.cpu_param_dict[parameter] = group.cpu_param_dict[model]
+            if group.offload_to_disk_path is not None:
+                parameter.data = parameter.data.to(group.onload_device)
+        setattr(self.module, name, parameter)
+
+    def drop(self, name: str) -> None:
+        parameter = self.module._parameters.pop(name, None)
+        vars(self.module)[name] = None
+        for hook in self._hooks:
+            hook.original_devices.pop(name, None)
+        for group in self._groups:
+            group.parameters[:] = [each for each in group.parameters if each is not parameter]
+            group.cpu_param_dict.pop(parameter, None)
+            if _is_on_disk(group, parameter):
+                _take_off_disk(group, parameter)
 
 
-def write(lineage: Sequence[nn.Module], name: str, values: Tensor) -> None:
-    """Give a parameter new values, where its old ones rest. It stays the same object: offloaders know it by that."""
-    module = lineage[0]
-    parameter = module._parameters[name]
-    assert parameter is not None
-    values = values.to(parameter.dtype).contiguous()
-    for hook in _paging_hooks(module):
-        if not isinstance(hook.weights_map, ChainMap):
-            hook.weights_map = ChainMap({}, hook.weights_map)  # the map is shared by all layers, and may be on disk
-        hook.weights_map[name] = values.cpu()
-    home = parameter.device
-    for group in _groups(lineage):
-        if parameter in group.cpu_param_dict:
-            values = group.cpu_param_dict[parameter] = _on_host(values, group.cpu_param_dict[parameter].is_pinned())
-        if parameter in getattr(group, "tensor_to_key", ()):  # its file is written once, so this tensor stays in memory
-            del group.key_to_tensor[group.tensor_to_key.pop(parameter)]
-            home = torch.device(group.onload_device)
-    parameter.data = _on_host(values, pinned=True) if parameter.is_pinned() else values.to(home)
+def _is_on_disk(group: Any, parameter: object) -> bool:
+    return parameter in getattr(group, "tensor_to_key", ())
 
 
-def add(lineage: Sequence[nn.Module], name: str, sibling: str) -> None:
-    """Make an empty parameter that is offloaded as `sibling` is."""
-    module = lineage[0]
-    model = module._parameters[sibling]
-    assert model is not None
-    parameter = nn.Parameter(model.new_empty(0), requires_grad=False)
-    for hook in _paging_hooks(module):
-        hook.original_devices[name] = hook.original_devices[sibling]
-    for group in _groups(lineage):
-        if any(each is model for each in group.parameters):
-            group.parameters.append(parameter)
-        if model in group.cpu_param_dict:
-            group.cpu_param_dict[parameter] = group.cpu_param_dict[model]
-        if group.offload_to_disk_path is not None:
-            parameter.data = parameter.data.to(group.onload_device)
-    setattr(module, name, parameter)
+def _take_off_disk(group: Any, parameter: object) -> None:
+    del group.key_to_tensor[group.tensor_to_key.pop(parameter)]
 
 
-def drop(lineage: Sequence[nn.Module], name: str) -> None:
-    module = lineage[0]
-    parameter = module._parameters.pop(name, None)
-    vars(module)[name] = None
-    for hook in _paging_hooks(module):
-        hook.original_devices.pop(name, None)
-    for group in _groups(lineage):
-        group.parameters[:] = [each for each in group.parameters if each is not parameter]
-        group.cpu_param_dict.pop(parameter, None)
-        if parameter in getattr(group, "tensor_to_key", ()):
-            del group.key_to_tensor[group.tensor_to_key.pop(parameter)]
-
-
-def _on_host(values: Tensor, pinned: bool) -> Tensor:
-    if not pinned or values.is_pinned():
-        return values.cpu()
-    return torch.empty_like(values, device="cpu", pin_memory=True).copy_(values)
-
-
-def _paging_hooks(module: nn.Module) -> list[Any]:
-    return [hook for hook in offload.accelerate_hooks(module) if getattr(hook, "offload", False) is True]
-
-
-def _groups(lineage: Sequence[nn.Module]) -> Iterator[Any]:
-    return filter(None, map(offload.offload_group, lineage))
+def _pinned(values: Tensor) -> Tensor:
+    return values if values.is_pinned() else torch.empty_like(values, device="cpu", pin_memory=True).copy_(values)
