@@ -65,3 +65,13 @@ def test_bad_input_gets_its_cause_and_no_image(tmp_path, capsys, words, message)
     assert main(["generate", *words]) == 1
     assert message in capsys.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["cut.safetensors"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("offload", [[], ["--offload"]])
+def test_a_gpu_draws_what_the_cpu_draws(offload):
+    prompt = "a fox <lora:glow>"
+    assert main(["generate", prompt]) == 0
+    assert main(["generate", prompt, "--device", "cuda", "--dtype", "float32", *offload]) == 0
+    first, second = (np.array(Image.open(f"image-{number}.png"), float) for number in (1, 2))
+    assert np.abs(first - second).mean() < 1
