@@ -23,7 +23,7 @@ class Bench:
     def noise(self, *shape: int, size: float = 1.0) -> torch.Tensor:
         return torch.randn(shape, device=self.device, dtype=DTYPE) * size
 
-    def quantized(self, kind: type, matmul: bool = False, **config) -> torch.nn.Module:
+    def quantized(self, kind: type, matmul: bool = False, **config: object) -> torch.nn.Module:
         with torch.device(self.device):
             model = kind(**config)
         torch.nn.Module.to(model, DTYPE).requires_grad_(False).eval()
@@ -74,11 +74,11 @@ class Bench:
         }
 
     def sdxl(self) -> torch.nn.Module:
-        """SDXL's UNet, without the embedding of sizes and pooled text."""
+        """SDXL's UNet, with four blocks in place of ten in its deepest transformers, and no pooled embedding."""
         return self.quantized(
             diffusers.UNet2DConditionModel,
             block_out_channels=(32, 32, 128) if self.tiny else (320, 640, 1280),
-            transformer_layers_per_block=1 if self.tiny else (1, 2, 10),
+            transformer_layers_per_block=1 if self.tiny else (1, 2, 4),
             attention_head_dim=2 if self.tiny else (5, 10, 20),
             down_block_types=("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
             up_block_types=("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),

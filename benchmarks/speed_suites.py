@@ -22,7 +22,10 @@ from loragraft.kernels import devices
 from loragraft.routes.stack import padded_rank
 
 Model = torch.nn.Module
+Step = Callable[[], object]
+REPLAYS = 5
 PEERS = ("branch", "channel", "peft")
+TINY_SOLVE = ({(256, 256): 2}, 16)
 
 
 @dataclass
@@ -61,13 +64,22 @@ DORA = Request("DoRA, rank 32", "dora", 32, 0.03)
 SOME = [LORA, WIDE, LOKRS[1], LOHA, DORA]
 
 
-def timed(work: Callable[[], object]) -> float:
+def timed(work: Step) -> float:
     synchronize = torch.cuda.synchronize if torch.cuda.is_available() else torch.cpu.synchronize
     synchronize()
     start = time.perf_counter()
     work()
     synchronize()
     return time.perf_counter() - start
+
+
+def recorded(steps: list[Step]) -> list[Step]:
+    """The same kernels as CUDA graphs. An eager step on a fast card often waits for Python; a replay never does."""
+    graphs, pool = [torch.cuda.CUDAGraph() for _ in steps], torch.cuda.graph_pool_handle()
+    for graph, step in zip(graphs, steps, strict=True):
+        with torch.cuda.graph(graph, pool):
+            step()
+    return [graph.replay for graph in graphs]
 
 
 def at_most(value: float, limit: float, text: str) -> tuple[str, bool]:
@@ -108,17 +120,24 @@ class Suites:
             if not model(**arguments).sample.isfinite().all():
                 raise ArithmeticError("a step gave NaN or infinity, so its time means nothing")
 
+        def section(title: str, steps: list[Step], replayed: bool) -> Iterator[Row]:
+            turns = [[timed(step) for step in steps] for _ in range(REPLAYS if replayed else self.rounds)]
+            seconds = dict(zip(models, map(median, zip(*turns, strict=True)), strict=True))
+            base = fmean([seconds[models[0]], seconds[models[1]]])
+            noise = abs(seconds[models[0]] - seconds[models[1]]) / base
+            heading = f"**{title}, {'GPU alone' if replayed else 'eager'}**"
+            yield Row(heading, f"bare: {base * 1e3:.1f} ms", notes=f"two bare runs differ by {noise:.1%}")
+            for request, (variants, routes) in hosted.items():
+                added = {host: seconds[model] / base - 1 for host, model in variants.items()}
+                texts = {host: f"{share:+.1%}" for host, share in added.items()}
+                yield Row(request.label, texts["loragraft"], texts, *goals(title, request, added), routes)
+
         def rows() -> Iterator[Row]:
-            for title, arguments in inputs.items():
-                turns = [[timed(partial(model, **arguments)) for model in models] for _ in range(self.rounds)]
-                seconds = dict(zip(models, map(median, zip(*turns, strict=True)), strict=True))
-                base = fmean([seconds[models[0]], seconds[models[1]]])
-                noise = abs(seconds[models[0]] - seconds[models[1]]) / base
-                yield Row(f"**{title}**", f"bare: {base * 1e3:.1f} ms", notes=f"two bare runs differ by {noise:.1%}")
-                for request, (variants, routes) in hosted.items():
-                    added = {host: seconds[model] / base - 1 for host, model in variants.items()}
-                    texts = {host: f"{share:+.1%}" for host, share in added.items()}
-                    yield Row(request.label, texts["loragraft"], texts, *goals(title, request, added), routes)
+            steps = {title: [partial(model, **given) for model in models] for title, given in inputs.items()}
+            for title in steps:
+                yield from section(title, steps[title], replayed=False)
+            for title in steps if self.bench.device == "cuda" else ():
+                yield from section(title, recorded(steps[title]), replayed=True)
 
         return rows()
 
@@ -166,8 +185,10 @@ class Suites:
                 inputs["timestep"].fill_(1 - len(turns) % 24 / 24)
                 turns.append([timed(partial(model, **inputs)) for model in (bare, hooked, watched)])
             base, peer, ours = zip(*turns, strict=True)
-            added, storing = fmean(ours) / median(base) - 1, timed(calibrator.current)
-            notes = f"{len(turns)} steps, then {storing:.1f} s to store; SD.Next's way {median(peer) / median(base) - 1:+.0%}"
+            added, storing = fmean(ours) / fmean(base) - 1, timed(calibrator.current)
+            theirs = fmean(peer) / fmean(base) - 1
+            notes = f"{len(turns)} steps of {fmean(base) * 1e3:.0f} ms, the first {ours[0] * 1e3:.0f} ms; "
+            notes += f"{storing:.1f} s to store; SD.Next's way {theirs:+.0%}"
             goals = at_most(added, 0.05, "+5%"), at_most(added, 0.01, "+1%")
             yield Row("Capture, mean step", f"{added:+.1%}", {}, *goals, notes)
 
@@ -203,16 +224,18 @@ class Suites:
         return rows()
 
     def solver(self) -> Iterator[Row]:
-        smaller = ({(256, 256): 2}, 16) if self.bench.tiny else ()
+        smaller = TINY_SOLVE if self.bench.tiny else ()
         for case in solver.GPU_CASES:
             found = solver.compare(case, self.bench.device, *smaller)
             goals = [(f"{least}×", found.speedup >= least and found.optimum >= 0.99) for least in (40, 100)]
             notes = f"{found.seconds:.2f} s for {found.layers} layers, {found.optimum:.1%} of the optimum"
             yield Row(f"Solver, {case}", f"{found.speedup:.0f}×", {}, *goals, notes)
-        found = solver.compare("loha-32", "cpu", *(smaller or (solver.WIDE_2048, 128)))
+        yield Row("Hardware", describe(self.bench.device))
+
+    def cpu_solver(self) -> Iterator[Row]:
+        found = solver.compare("loha-32", "cpu", *(TINY_SOLVE if self.bench.tiny else (solver.WIDE_2048, 128)))
         must, notes = ("1.5×", found.speedup >= 1.5), f"{found.optimum:.1%} of the optimum"
         yield Row("Solver on the CPU, loha-32", f"{found.speedup:.1f}×", must=must, notes=notes)
-        yield Row("Hardware", describe(self.bench.device))
 
 
 def beats_branch(_title: str, _request: Request, added: dict[str, float]) -> tuple:
@@ -224,7 +247,7 @@ def describe(device: str) -> str:
 
 
 def prepare(name: str, folder: Path, rounds: int, tiny: bool) -> Iterator[Row]:
-    if not (tiny or torch.cuda.is_available()):
+    if not (tiny or name == "cpu_solver" or torch.cuda.is_available()):
         raise SystemExit("This benchmark needs a GPU; --tiny tries it without one.")
     bench = Bench("cuda" if torch.cuda.is_available() else "cpu", tiny)
     rows = getattr(Suites(bench, folder, rounds), name)()

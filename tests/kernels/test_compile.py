@@ -1,6 +1,7 @@
 """Adapters under torch.compile: the eager result, no graph break, and no new graph for a new strength."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -97,17 +98,18 @@ def test_u25_with_inductor(tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("matmul", [False, True])
 @pytest.mark.parametrize("per_block", [False, True])
-def test_u25_on_flux_with_inductor(per_block, matmul, kernels, tmp_path):
-    depth = 2 if per_block else 1
-    sizes = {"num_layers": depth, "num_single_layers": depth}
-    model = tiny_flux(None, dtype=torch.bfloat16, config=sizes).to(DEVICE)
-    model = quantize(model, use_quantized_matmul=matmul)
-    parts = per_block and [*model.transformer_blocks, *model.single_transformer_blocks]
+def test_u25_fused_with_inductor(per_block, matmul, kernels, tmp_path):
+    model, run = blocks(torch.bfloat16, use_quantized_matmul=matmul), on_noise(torch.bfloat16)
+    second = write_lora if matmul else write_lokr
+    graphs = follow_requests(model, per_block and list(model), run, tmp_path, "inductor", 2e-2, "fused", second)
+    assert graphs[-1] == (2 if matmul else 3)
 
-    def run(model):
-        return run_flux(model, device=DEVICE, dtype=torch.bfloat16)
 
-    follow_requests(model, parts, run, tmp_path, "inductor", 2e-2, "fused", write_lora if matmul else write_lokr)
+@pytest.mark.gpu
+def test_u25_on_flux_blocks_with_inductor(kernels, tmp_path):
+    model = quantize(tiny_flux(None, dtype=torch.bfloat16, config={"num_layers": 0, "num_single_layers": 3}).to(DEVICE))
+    run = partial(run_flux, device=DEVICE, dtype=torch.bfloat16)
+    follow_requests(model, list(model.single_transformer_blocks), run, tmp_path, "inductor", 2e-2, "fused")
 
 
 @torch.no_grad()

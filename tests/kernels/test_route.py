@@ -83,6 +83,14 @@ def test_asking_for_the_branch_gets_it(lora):
     assert routes(case, lora(case), route="branch") == ["branch"]
 
 
+def test_another_extensions_forward_still_runs(lora):
+    case = Case(64, 128)
+    own = case.module.forward
+    case.module.forward = lambda x: own(x) + 100
+    assert routes(case, lora(case)) == ["branch"]
+    assert case.module(case.noise(2, 128)).mean() > 90
+
+
 def test_without_triton_it_branches(lora, monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
     case = Case(64, 128)

@@ -144,7 +144,10 @@ def test_a_change_below_bfloat16s_step_is_kept():
     with case.hosting(Fused(), [change]):
         added = case.module(eye).T.double() - bare
     assert wanted.norm() < 1e-3 * bare.norm()
-    assert float((added * wanted).sum() / wanted.square().sum()) == pytest.approx(1, abs=0.1)
+    # Rounding keeps it on average, except where a decoded value is a bfloat16 already, as a group's extremes are.
+    between = (bare - case.base).abs() > 1e-6 * case.base.abs()
+    assert between.double().mean() > 0.5
+    assert float((added * wanted)[between].sum() / wanted[between].square().sum()) == pytest.approx(1, abs=0.1)
 
 
 @pytest.mark.gpu

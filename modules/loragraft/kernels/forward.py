@@ -17,7 +17,6 @@ from loragraft.kernels.packing import Packed
 from loragraft.layers.base import Layer
 from loragraft.layers.sdnq import CODES
 from loragraft.routes.branch import LinearBranch
-from loragraft.routes.intercept import has_foreign_forward
 from loragraft.routes.stack import Payload, Stack
 
 
@@ -38,8 +37,7 @@ class FusedLinear(LinearBranch):
     def __call__(self, call: Callable[..., Any], module: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
         dequantizer = module.sdnq_dequantizer
         y = None
-        fits = x.device.type == self.device.type and dequantizer.result_dtype in layouts.DTYPES
-        if fits and not has_foreign_forward(module):
+        if x.device.type == self.device.type and dequantizer.result_dtype in layouts.DTYPES:
             held = self.payload.on(x.device, dequantizer.result_dtype)
             with torch.no_grad():  # as in SDNQ; a graph would keep every dense weight alive
                 y = self.fused(module, x, held) if isinstance(held, Packed) else None

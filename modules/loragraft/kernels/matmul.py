@@ -1,7 +1,7 @@
 """The Triton kernel for layers that multiply in int8. The adapter joins in its epilogue, so it is never quantized."""
 
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls
-# ruff: noqa: ANN001, ANN201, ANN202
+# ruff: noqa: ANN001, ANN201
 
 import triton
 import triton.language as tl

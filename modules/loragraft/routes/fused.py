@@ -15,7 +15,7 @@ from loragraft.kernels import devices, estimates, layouts
 from loragraft.kernels.packing import kind_of, pack
 from loragraft.routes.base import Mount, Route
 from loragraft.routes.branch import PASS_COST
-from loragraft.routes.intercept import Intercepting
+from loragraft.routes.intercept import Intercepting, has_foreign_forward
 from loragraft.routes.stack import Payload, Stack, padded_rank
 
 if TYPE_CHECKING:
@@ -58,4 +58,6 @@ def _rank(terms: Sequence[Term]) -> int:
 
 
 def _runs_on(layer: Layer) -> bool:
-    return layer.op == "linear" and layer.dtype in layouts.DTYPES and devices.runs_kernels(layer.device, layer.dtype)
+    if layer.op != "linear" or layer.dtype not in layouts.DTYPES:
+        return False
+    return devices.runs_kernels(layer.device, layer.dtype) and not has_foreign_forward(layer.module)
