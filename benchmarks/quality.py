@@ -116,8 +116,8 @@ def measure(case: str, args: argparse.Namespace, folder: Path) -> Iterator[tuple
         settings = replace(graft.settings, mode="svd", rank=rank, calibration=calibration)
         with nullcontext() if packs else mock.patch.object(compression, "can_pack", return_value=False):
             report = loragraft.attach(model, settings).apply({path: 1.0})
-        if calibration == "covariance" and packs:
-            assert sum(row.bytes for row in report.layers) <= 2 * rank * sum(sum(d.shape) for d in deltas.values())
+        for row in report.layers:
+            assert row.rank <= rank or row.bytes <= 2 * rank * sum(deltas[row.name].shape), row
         return error()
 
     for rank in args.ranks:

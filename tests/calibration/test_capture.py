@@ -292,8 +292,8 @@ def test_a_model_is_freed_in_mid_capture():
 @pytest.mark.parametrize("per_block", [False, True])
 def test_a_compiled_model_calibrates_without_a_graph_break(per_block):
     torch.compiler.reset()
-    model = seeded(lambda: nn.Sequential(*(Denoiser() for _ in range(3))))
-    graphs = []
+    blocks, graphs = seeded(lambda: nn.Sequential(*(Denoiser() for _ in range(3)))), []
+    model = blocks if per_block else blocks[0]
 
     def backend(graph, inputs):
         graphs.append(graph)
@@ -306,5 +306,5 @@ def test_a_compiled_model_calibrates_without_a_graph_break(per_block):
     for _ in range(48):
         assert torch.equal(model(x), expected)
     assert not is_watched(model) and torch.equal(model(x), expected) and len(graphs) == 2
-    assert statistic(graft, "0.k").tokens == 48 * 40
-    assert error(statistic(graft, "1.q").rms, true_moment(model[0](x)).diagonal().sqrt()) < 1e-5
+    found, seen = (statistic(graft, "1.k"), blocks[0](x)) if per_block else (statistic(graft, "k"), x)
+    assert found.tokens == 48 * 40 and error(found.rms, true_moment(seen).diagonal().sqrt()) < 1e-5

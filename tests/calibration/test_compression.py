@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
-from loragraft.deltas import Dense, LowRank
+from loragraft.deltas import Dense, Kronecker, LowRank
 from loragraft.deltas.packed import PackedLowRank
 from loragraft.hosting import compression
 from loragraft.layers.discovery import Model
@@ -67,6 +67,18 @@ def test_factors_that_lose_nothing_in_16_bits_are_not_packed(tmp_path):
     save_file({"0.diff": delta}, tmp_path / "diff.safetensors")
     row, change, _ = hosted(layer(), tmp_path / "diff.safetensors")
     assert row.exact and row.rank == RANK and error(change, delta) < 1e-4
+
+
+def test_auto_does_not_pack_into_something_slower_than_the_exact_terms():
+    model, ranks = layer(), []
+    graft = attach(model, capture=False)
+    calibration, (target,) = calibrate(graft, model, correlated(256, WIDTH)), graft.model.layers
+    term = Kronecker(noise(4, 4), noise(64, 32))
+    for mode in ("auto", "svd"):
+        job = compression.Job(target, (term,), (), target.weight, RANK, lambda term: True, None)
+        ((_, result),) = compression.compress([job], calibration, Settings(mode=mode))
+        ranks.append(result.terms[0].max_rank)
+    assert ranks == [RANK, 2 * RANK - 1]
 
 
 def test_terms_that_stay_exact_count_towards_retained():

@@ -8,16 +8,17 @@ import re
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property, reduce
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from loragraft.calibration.capture import Capture
 from loragraft.calibration.fingerprint import combined, component_fingerprint
 from loragraft.calibration.record import Calibration, layer_key
+from loragraft.calibration.run import Run
+from loragraft.calibration.status import Status
 from loragraft.calibration.store import Store, data_folder
 from loragraft.calibration.worker import Worker
 from loragraft.settings import Settings
@@ -28,42 +29,6 @@ if TYPE_CHECKING:
 log = logging.getLogger("loragraft")
 UNWATCHED = re.compile("vae|vqvae|movq|vqgan|safety_checker|vocoder")
 """Components with huge activations, which adapters leave alone."""
-CHECKPOINT_FORWARDS, CHECKPOINT_SECONDS = 16, 10.0
-"""An automatic capture is saved this often; on a GPU, where that is slow beside a step, only if both have passed."""
-
-
-@dataclass(frozen=True)
-class Status:
-    """state: "off", "none", "capturing", "storing" or "stored". `id` to `bytes` tell of the calibration in use."""
-
-    state: str
-    progress: float = 0.0
-    forwards: int = 0
-    id: str | None = None
-    kind: str | None = None
-    layers: int = 0
-    tokens: int = 0
-    path: Path | None = None
-    bytes: int = 0
-    problem: str | None = None
-
-
-@dataclass(eq=False)
-class Run:
-    """A capture, with what an interrupted one before it had found. `position` is the caller's own count."""
-
-    capture: Capture
-    store: Store
-    slot: str
-    earlier: Calibration
-    position: int
-    saved_forwards: int
-    saved_at: float
-
-    def is_due(self) -> bool:
-        """Whether it is time for a checkpoint."""
-        patient = self.capture.accelerated and time.monotonic() < self.saved_at + CHECKPOINT_SECONDS
-        return self.capture.forwards >= self.saved_forwards + CHECKPOINT_FORWARDS and not patient
 
 
 class Calibrator:
@@ -127,7 +92,7 @@ class Calibrator:
 
     def checkpoint(self, run: Run) -> None:
         """Save an unfinished capture, so that it resumes even after a kill."""
-        result = self._result(run)
+        result = run.result()
         run.saved_forwards, run.saved_at = run.capture.forwards, time.monotonic()
 
         def save() -> None:
@@ -173,13 +138,7 @@ class Calibrator:
     def status(self) -> Status:
         """It waits for nothing, so a page can poll it during a generation."""
         run, store = self._run, self._opened
-        status = Status("none", problem=None if store is None else store.problem)
-        if store is not None and (stored := store.calibration) is not None:
-            tokens = max(statistic.tokens for _, statistic in stored.groups)
-            status = Status("stored", 1.0, stored.forwards, stored.id, stored.kind, len(stored.statistics), tokens)
-            with suppress(OSError):
-                status = replace(status, path=store.path, bytes=store.path.stat().st_size)
-            status = replace(status, problem=store.problem)
+        status = Status("none") if store is None else Status.of(store)
         if run is not None:
             return replace(status, state="capturing", progress=run.capture.progress, forwards=run.capture.forwards)
         if self._worker.busy:
@@ -260,7 +219,7 @@ class Calibrator:
     def _finish(self, run: Run, add: bool = False) -> None:
         """On a GPU the model goes on while the sums are fetched, factored and written."""
         run.capture.stop()
-        result, store, denoisers = self._result(run), run.store, self._denoisers
+        result, store, denoisers = run.result(), run.store, self._denoisers
         yields, self._again = run.slot == "automatic" and not self._again, False
 
         def save() -> None:
@@ -277,13 +236,6 @@ class Calibrator:
 
         self._worker.submit(save, wait=not run.capture.accelerated)
         self._run = None
-
-    def _result(self, run: Run) -> Callable[[], Calibration]:
-        statistics, earlier = run.capture.snapshot(), run.earlier
-        forwards, position = run.capture.forwards, run.position
-        return lambda: replace(
-            earlier.merged(Calibration(earlier.checkpoint, statistics())), forwards=forwards, position=position
-        )
 
     def _interrupt(self, slot: str) -> None:
         if (run := self._run) is not None and run.slot == slot:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING
@@ -20,6 +20,7 @@ from loragraft.calibration.tap import Tap, view_of
 from loragraft.calibration.watch import watch_input, watch_timestep
 
 if TYPE_CHECKING:
+    from loragraft.layers.base import Layer
     from loragraft.layers.discovery import Model
 
 log = logging.getLogger("loragraft")
@@ -58,11 +59,13 @@ class Capture:
         self._warned = False
 
     def start(self) -> None:
+        watched = []
         with ExitStack() as undo:
             for layer in self._model.layers:
                 if layer.component in self._fingerprints and (view := view_of(layer)) is not None:
                     key = layer_key(self._fingerprints[layer.component], layer.name)
                     self._taps.append(tap := Tap(layer, key, view.derive, len(self._taps)))
+                    watched.append(layer)
                     if layer.escort is not None:
                         (escort := layer.escort()).install()
                         undo.callback(escort.remove)
@@ -72,6 +75,8 @@ class Capture:
                     self._clocks[name] = clock = schedule.Clock(layers, self._resumed)
                     if self._on_forward is not None:
                         undo.callback(watch_timestep(root, partial(_note, clock)))
+            if self._on_forward is not None:
+                self._warm_up(layer for layer in watched if layer.component in self._clocks)
             self._undo, self.running = undo.pop_all(), True
 
     def stop(self) -> None:
@@ -154,10 +159,33 @@ class Capture:
     def _add(self, tap: Tap, rows: Tensor, count: Tensor | None = None) -> None:
         rows = rows.to(sketch.working_dtype(rows))
         self.accelerated |= rows.device != CPU
-        place = tap.width, rows.device, rows.dtype
-        if self.sketched and place not in self._probes:
-            self._probes[place] = sketch.probes(tap.width).to(rows.dtype).to(rows.device, non_blocking=rows.is_cuda)
-        self._sums.add(tap, sketch.measure(rows, self._probes.get(place), count), tap.component in self._clocks)
+        self._sums.add(tap, sketch.measure(rows, self._probes_for(rows), count), tap.component in self._clocks)
+
+    def _probes_for(self, rows: Tensor) -> Tensor | None:
+        if not self.sketched:
+            return None
+        place = rows.shape[1], rows.device, rows.dtype
+        if (probes := self._probes.get(place)) is None:
+            probes = sketch.probes(rows.shape[1]).to(rows.dtype)
+        if probes.device != rows.device:
+            moved = probes.to(rows.device, non_blocking=rows.is_cuda)
+            self._probes[place] = moved if self._sums.has_room(rows.device) else probes
+            return moved
+        return self._probes.setdefault(place, probes)
+
+    def _warm_up(self, layers: Iterable[Layer]) -> None:
+        """CUDA loads each kernel on its first use, which would stall the first step for a quarter of a second."""
+        for layer in {layer.size[1]: layer for layer in layers}.values():
+            if (device := layer.device).type == "cuda" and self._sums.has_room(device):
+                tap = Tap(layer, layer.key, None, 0)
+                with self._guarded(tap, device):
+                    blank = torch.zeros(schedule.VISIT_ROWS, tap.width, device=device, dtype=layer.dtype)
+                    tap.held = [blank[:1].clone()] * HELD_CALLS
+                    for rows, count in ((blank, None), (blank[::2], None), tap.release()):
+                        rows = rows.to(sketch.working_dtype(rows))
+                        sketch.measure(rows, self._probes_for(rows), count).add_(1)
+        # Room is asked for again when the model runs: an offloaded one isn't on its device yet.
+        self._sums, self._probes = Sums(), {place: probes.cpu() for place, probes in self._probes.items()}
 
     @contextmanager
     def _guarded(self, tap: Tap, device: torch.device) -> Iterator[None]:
@@ -169,6 +197,7 @@ class Capture:
             except torch.OutOfMemoryError:
                 for each in self._taps:
                     each.held = []
+                self._probes.clear()
                 self._sums.vacate(device)
             except Exception as error:
                 tap.failed, tap.held = True, []

@@ -30,8 +30,8 @@ def is_visit(turn: float, rows: int) -> bool:
 class Clock:
     """Counts a component's forwards by its layers' calls.
 
-    The component's own forward isn't wrapped, since pipelines inspect its signature or call past it. Some layers run
-    twice a forward, and some are skipped by a step cache or never run, so the majority decides.
+    A caller may go past the component's own forward. Some layers run twice a forward, and some are skipped by a step
+    cache or never run, so the majority decides.
     """
 
     def __init__(self, layers: int, resumed: int = 0) -> None:

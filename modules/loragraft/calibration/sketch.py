@@ -53,7 +53,10 @@ def measure(rows: Tensor, omega: Tensor | None, count: Tensor | None = None) -> 
     sums = rows.new_empty(sums_length(width, omega is not None), dtype=torch.float32)
     squares = sums[-width - 1 : -1]
     torch.linalg.vector_norm(rows, dim=0, dtype=torch.float32, out=squares).square_()
-    sums[-1:].fill_(len(rows) if count is None else count)
+    if count is None:
+        sums[-1].fill_(len(rows))
+    else:
+        sums[-1].copy_(count)
     if omega is not None:
         sketch, projected = sums[: -width - 1].view(COLUMNS, width), (rows @ omega).T
         if rows.dtype == torch.float32:
@@ -61,10 +64,7 @@ def measure(rows: Tensor, omega: Tensor | None, count: Tensor | None = None) -> 
         else:
             torch.mm(projected, rows, out_dtype=torch.float32, out=sketch)
     # Ω is so small that the sketch is finite wherever the squares' total is. NaN compares false.
-    return torch.where(squares.sum() < math.inf, sums, _ZERO)
-
-
-_ZERO = torch.zeros((), dtype=torch.float32, device="cpu")
+    return sums.masked_fill_((squares.sum() < math.inf).logical_not_(), 0)
 
 
 def summarize(sums: Tensor, width: int, samples: int, omega: Tensor | None) -> Statistic | None:

@@ -62,7 +62,7 @@ class Tap:
         """The held calls' rows and their number, with the calls that hold NaN or Inf zeroed and not counted."""
         calls, self.held = torch.stack(self.held), []
         finite = torch.linalg.vector_norm(calls, dim=(1, 2), dtype=torch.float32) < torch.inf
-        return torch.where(finite[:, None, None], calls, 0).flatten(0, 1), finite.sum() * calls.shape[1]
+        return calls.masked_fill_(~finite[:, None, None], 0).flatten(0, 1), finite.sum() * calls.shape[1]
 
 
 def _version(x: Tensor) -> int:

@@ -50,25 +50,12 @@ class Watcher(Interceptor):
         _watchers[number] = self
 
     def __call__(self, call: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self.look(module, args, kwargs)
-        return call(*args, **kwargs)
-
-    def look(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         x = self.pick(args, kwargs)
-        if not isinstance(x, Tensor):
-            return
-        if torch.compiler.is_compiling():
+        if isinstance(x, Tensor) and torch.compiler.is_compiling():
             torch.ops.loragraft.watch(x.detach(), self.ticket)
-        else:
+        elif isinstance(x, Tensor):
             self.see(x, False)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the model is another model: it must neither feed this capture nor copy it."""
-        return Watcher, (_nothing, _nothing)
-
-
-def _nothing(*_: object) -> None:
-    return None
+        return call(*args, **kwargs)
 
 
 def watch_input(module: nn.Module, pick: Pick, see: See) -> Callable[[], None]:
@@ -79,12 +66,11 @@ def watch_input(module: nn.Module, pick: Pick, see: See) -> Callable[[], None]:
 
 
 def watch_timestep(denoiser: nn.Module, see: See) -> Callable[[], None]:
-    """Likewise, for a forward that takes a `timestep`. A hook leaves the forward's signature as it is."""
+    """Likewise, for a forward that takes a `timestep`."""
     names = list(inspect.signature(type(denoiser).forward).parameters)[1:]
     if "timestep" not in names:
-        return _nothing
-    watcher = Watcher(partial(_timestep, names.index("timestep")), see)
-    return denoiser.register_forward_pre_hook(watcher.look, with_kwargs=True).remove
+        return lambda: None
+    return watch_input(denoiser, partial(_timestep, names.index("timestep")), see)
 
 
 def _timestep(index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

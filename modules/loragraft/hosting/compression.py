@@ -108,6 +108,8 @@ def can_pack(job: Job, settings: Settings) -> bool:
     layer, shape = job.layer, job.terms[0].shape
     if layer.op != "linear" or job.rank >= min(shape):
         return False
+    if settings.mode == "auto" and 2 * job.rank * sum(shape) >= sum(term.flops for term in job.terms):
+        return False  # slower than the terms that it was to make cheaper
     route = Planner(layer, settings).route([stand_in(layer.size, job.rank)])
     if route is None or route.cost(layer, [_packed_stand_in(layer.size, 2 * job.rank)]) is None:
         return False
@@ -128,7 +130,10 @@ def _solved(batch: Sequence[_Waiting]) -> Iterator[tuple[Any, Compressed]]:
             exact, (term, retained) = False, _fitted(solution, waiting.rank, weighting)
         if waiting.share != 1:
             retained = max(0.0, 1 - (1 - retained) * waiting.share)
-        yield waiting.ticket, Compressed((term,), None, exact, retained, weighting and weighting.source)
+        yield (
+            waiting.ticket,
+            Compressed((term,), None, exact, retained, None if weighting is None else weighting.source),
+        )
 
 
 def _fitted(solution: Solution, rank: int, weighting: Weighting | None) -> tuple[Term, float]:
