@@ -116,7 +116,7 @@ class FactorProducts(Products):
 
     def column_energies(self) -> Tensor:
         gram = torch.bmm(self.up.mT, self.up)
-        pieces = self.down.split(4096, 2)  # bounds the temporary
+        pieces = self.down.split(2048, 2)  # bounds the temporary
         return torch.cat([torch.bmm(gram, piece).mul_(piece).sum(1, dtype=torch.float32) for piece in pieces], 1)
 
 

@@ -48,11 +48,11 @@ def _widens(device: torch.device) -> bool:
 @contextmanager
 def true_float32() -> Iterator[None]:
     """Hosts turn on TF32, which has the 10 bits of float16. torch has no switch for it but the global one."""
-    cuda: Any = torch.backends.cuda.matmul
-    switches = [(cuda, "allow_tf32", True, False)]
-    if hasattr(torch.backends, "fp32_precision"):  # from torch 2.9 the old switch can't be read once these are in use
-        cpu = torch.backends.mkldnn.matmul
-        switches = [(cuda, "fp32_precision", "tf32", "ieee"), (cpu, "fp32_precision", "bf16", "ieee")]  # type: ignore
+    backends: Any = torch.backends
+    switches: list[tuple[Any, str, object, object]] = [(backends.cuda.matmul, "allow_tf32", True, False)]
+    if hasattr(backends, "fp32_precision"):  # from torch 2.9 the old switch can't be read once these are in use
+        coarsest = {backends.cuda.matmul: "tf32", backends.mkldnn.matmul: "bf16"}
+        switches = [(owner, "fp32_precision", coarse, "ieee") for owner, coarse in coarsest.items()]
     with _flags, ExitStack() as undo:
         for owner, name, coarse, exact in switches:
             if getattr(owner, name) == coarse:
