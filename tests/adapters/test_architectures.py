@@ -162,6 +162,19 @@ def test_diffusers_names_on_a_model_with_the_original_ones(name, tmp_path):
     assert_resolves_to(save(tmp_path, as_diffs(convert(dict(original)), "transformer.{}".format)), original)
 
 
+def test_ideogram_agrees_with_diffusers_lora_converter(tmp_path):
+    from diffusers.loaders.lora_conversion_utils import _convert_non_diffusers_ideogram4_lora_to_diffusers as convert
+
+    tensors = (
+        pair("diffusion_model.layers.0.attention.qkv", 24, 8)[0] | pair("diffusion_model.layers.0.attention.o", 8, 8)[0]
+    )
+    converted = {key.removeprefix("transformer."): value for key, value in convert(dict(tensors)).items()}
+    names = [key.removesuffix(".lora_A.weight") for key in converted if "lora_A" in key]
+    expected = {name: converted[f"{name}.lora_B.weight"] @ converted[f"{name}.lora_A.weight"] for name in names}
+    model = oracles.tree({name: nn.Linear(8, 8) for name in (*names, "llm_cond_proj")})
+    assert len(assert_changes(model, {save(tmp_path, tensors): 1}, expected).layers) == 4
+
+
 def test_diffsynth_interleaves_minimax_heads(tmp_path):
     fused = "blocks.0.attn.qkv_proj"
     tensors, delta = pair(fused, 3 * 256, 8, names=("lora_A.default.weight", "lora_B.default.weight"))

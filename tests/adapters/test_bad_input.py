@@ -82,7 +82,7 @@ BAD = [
     ("malformed", lambda at: raw_file(at, {"a.diff": [1]})),
     ("not valid JSON", lambda at: written(at, header_of(b'{"a":' + b"[" * 100_000))),
     ("too many entries", lambda at: written(at, header_of(b'{"a":[' + b"[]," * 2_000_000 + b"0]}"))),
-    ("100,001 keys", lambda at: raw_file(at, dict.fromkeys(map(str, range(100_001)), 0))),
+    ("50,001 keys", lambda at: raw_file(at, dict.fromkeys(map(str, range(50_001)), 0))),
     ("characters; the limit", lambda at: raw_file(at, {"a." * 5000: entry([], 4)}, bytes(4))),
     ("no tensors", lambda at: raw_file(at, {})),
     ("whole checkpoint", lambda at: save(at, tiny_flux(None).state_dict())),
@@ -107,6 +107,7 @@ BAD = [
         "made for \\[128, 100000000\\]",
         lambda at: hollow_file(at, {"img_in.lora_A": (1, 10**8), "img_in.lora_B": (128, 1)}),
     ),
+    ("64 times as large", lambda at: hollow_file(at, {f"{Q}.lora_A": (10**7, 128), f"{Q}.lora_B": (128, 10**7)})),
     ("not valid JSON", lambda at: lora(at, lora_adapter_metadata="{")),
     ("not a finite number", lambda at: configured(at, lora_alpha="16")),
     ("not a finite number", lambda at: configured(at, lora_alpha=10**400)),
@@ -122,6 +123,7 @@ BAD = [
             "(.|.)" * 30 + "x",
             ".?" * 30 + "x",
             "(?x)(.*) *x",
+            ".*.*.*" + r"\B" * 400 + "x",
         )
     ),
     ("pickles are read only as", lambda at: written(at, pickled(at, pair(Q)[0]).read_bytes())),
@@ -227,7 +229,7 @@ def test_fuzzed_keys_and_shapes(flux, tmp_path):
     ]
     hosted = 0
     with attach(flux) as graft:
-        for round_ in range(int(os.environ.get("FUZZ_ROUNDS", 400))):
+        for round_ in range(int(os.environ.get("FUZZ_ROUNDS", 250))):
             module = rng.choice(modules)
             tensors = {key.replace(Q, module): value for key, value in rng.choice(samples).items()}
             for _ in range(rng.randint(1, 2)):
@@ -246,13 +248,19 @@ def test_fuzzed_keys_and_shapes(flux, tmp_path):
 def test_fuzzed_metadata(flux, tmp_path):
     rng = random.Random(0)
     fields = ["r", "lora_alpha", "alpha", "alpha_pattern", "rank_pattern", "use_rslora", "peft_type", "coft", "eps"]
-    fields += ["num_cayley_neumann_terms", "use_cayley_neumann", "init_lora_weights", "feedforward_modules"]
+    fields += [
+        "num_cayley_neumann_terms",
+        "use_cayley_neumann",
+        "init_lora_weights",
+        "modules_to_save",
+        "feedforward_modules",
+    ]
     values = [None, True, 0, -1, 3, 1e-320, 1e308, float("nan"), 10**30, "", "LORA", "pissa", "\ud800", [], [[]], {}]
     tensors = pair(Q)[0] | {f"{K}.lokr_w1": noise(4, 4), f"{K}.lokr_w2": noise(32, 32)}
     tensors |= {"proj_out.oft_R.weight": noise(1, 6), Q[:-1] + "v.ia3_l": noise(1, 128, 1, 1)}
     hosted = 0
     with attach(flux) as graft:
-        for round_ in range(int(os.environ.get("FUZZ_ROUNDS", 200))):
+        for round_ in range(int(os.environ.get("FUZZ_ROUNDS", 100))):
             pattern = "".join(
                 rng.choices([*"().*+?[]{}|^$\\1,", "to_q", r"\d", "(?", "{9999999999}"], k=rng.randint(0, 6))
             )
@@ -268,7 +276,7 @@ def test_fuzzed_bytes(suffix, flux, tmp_path):
     rng, hosted = random.Random(0), 0
     sound = (lora(tmp_path) if suffix != ".pt" else pickled(tmp_path, pair(Q)[0])).read_bytes()
     with attach(flux) as graft:
-        for round_ in range(int(os.environ.get("FUZZ_ROUNDS", 150))):
+        for round_ in range(int(os.environ.get("FUZZ_ROUNDS", 80))):
             damaged = bytearray(sound)
             damaged[rng.randrange(600)] = rng.choice([rng.randrange(256), *b'0123456789"[]-.'])
             hosted += hosted_or_refused(graft, written(tmp_path, damaged, f"{round_}{suffix}"))

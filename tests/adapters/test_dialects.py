@@ -87,6 +87,11 @@ def test_projections_fused_by_diffusers_take_the_adapter(tmp_path):
         assert error(run_flux(fused) - base, run_flux(split) - base) < 1e-3
 
 
+def test_original_names_reach_a_model_inside_a_container(flux, tmp_path):
+    tensors, delta = pair("lora_unet_double_blocks_0_img_attn_proj")
+    assert_changes(flux, {save(tmp_path, tensors): 1.0}, {OUT: delta}, root=nn.ModuleDict({"transformer": flux}))
+
+
 def test_a_flat_name_that_fits_two_layers_is_reported(tmp_path):
     model = oracles.tree({"a.b_c": nn.Linear(8, 8), "a_b.c": nn.Linear(8, 8)})
     (flat, _), (dotted, delta) = pair("lora_unet_a_b_c", 8, 8), pair("a.b_c", 8, 8)
@@ -162,8 +167,10 @@ def test_animas_llm_adapter_is_a_component_of_its_own(flux, tmp_path):
     assert_changes(conditioner, {save(tmp_path, tensors): 1.0}, {name: delta}, root=root)
 
 
-def test_wans_two_denoisers(tmp_path):
-    name = "blocks.0.attn1.to_q"
+@pytest.mark.parametrize(
+    ("name", "alias"), [("blocks.0.attn1.to_q", "blocks.0.self_attn.q"), ("proj_out", "head.head")]
+)
+def test_wans_two_denoisers(name, alias, tmp_path):
     high, low = (oracles.tree({name: nn.Linear(8, 8), "blocks.0.attn2.to_q": nn.Linear(8, 8)}) for _ in range(2))
     model = pipeline(transformer=high, transformer_2=low)
 
@@ -173,7 +180,7 @@ def test_wans_two_denoisers(tmp_path):
             report = graft.apply({save(tmp_path, tensors): Use(component=component)})
         return sorted(layer.component for layer in report.layers), len(report.warnings)
 
-    original, both = ["diffusion_model.blocks.0.self_attn.q"], [f"transformer.{name}", f"transformer_2.{name}"]
+    original, both = [f"diffusion_model.{alias}"], [f"transformer.{name}", f"transformer_2.{name}"]
     with pytest.raises(AdapterError, match="two denoisers"):
         reached(original)
     with pytest.raises(AdapterError, match="no component 'unet'"):

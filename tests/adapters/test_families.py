@@ -77,6 +77,28 @@ def test_on_an_embedding(family, tmp_path):
     assert_reproduces(model, {"table": torch.arange(50)[None]}, [(oracle, 0.6)])
 
 
+def test_pefts_fully_trained_modules(tmp_path):
+    import peft
+
+    def make():
+        return oracles.tree(seeded(lambda: {name: nn.Linear(8, 8) for name in ("a", "head", "tail")}))
+
+    trained = peft.get_peft_model(make(), peft.LoraConfig(target_modules=["a"], modules_to_save=["head", "tail"]))
+    for parameter in trained.parameters():
+        parameter.data += noise(*parameter.shape) * parameter.requires_grad
+    trained.save_pretrained(tmp_path)
+    inputs = dict.fromkeys(("a", "head", "tail"), noise(3, 8))
+    assert_reproduces(make(), inputs, [(oracles.Oracle(tmp_path, make(), trained.base_model.model), 0.6)])
+
+
+@pytest.mark.parametrize("family", ["dora-lokr", "dora-input"])
+def test_dora_takes_its_norms_in_bands(family, flux, tmp_path, monkeypatch):
+    monkeypatch.setattr("loragraft.adapters.families.dora._BAND", 128 * 50)
+    assert_reproduces(
+        flux, linear_inputs(flux), [(oracles.write(family, tmp_path, oracles.float_twin(flux, NAMES)), 1)]
+    )
+
+
 def test_norm_diffs(tmp_path):
     def make():
         return oracles.tree({"layer": nn.LayerNorm(16), "group": nn.GroupNorm(4, 16)})

@@ -37,6 +37,17 @@ def test_with_a_model_says_what_would_be_hosted_and_reads_no_value(tmp_path, cap
     assert "2  no such layer in the model" in capsys.readouterr().out
 
 
+def test_either_of_two_denoisers_will_do(tmp_path, capsys):
+    index = {"_class_name": "WanPipeline"} | {name: ["diffusers", "Model"] for name in ("transformer", "transformer_2")}
+    (tmp_path / "model_index.json").write_text(json.dumps(index))
+    for name in ("transformer", "transformer_2"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "config.json").write_text('{"_class_name": "WanTransformer3DModel", "num_layers": 1}')
+    path = save(tmp_path, pair("diffusion_model.blocks.0.self_attn.q", 5120, 5120)[0])
+    assert main(["inspect", str(path), "--model", str(tmp_path)]) == 0
+    assert "1 layers" in capsys.readouterr().out
+
+
 def test_a_files_text_cannot_steer_the_terminal(tmp_path, capsys):
     path = save(tmp_path, pair(Q)[0] | {"\x1b[2Jkey": noise(1)}, ss_base_model_version="flux\x1b]0;title\x07")
     assert main(["inspect", str(path)]) == 0

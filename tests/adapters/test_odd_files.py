@@ -211,6 +211,39 @@ def test_an_ordinary_adapter_on_a_control_models_wider_input(tmp_path):
     assert_changes(model, {save(tmp_path, tensors): 1.0}, {"x_embedder": nn.functional.pad(delta, (0, 16))})
 
 
+@torch.no_grad()
+def test_diffs_on_a_transposed_convolution(tmp_path):
+    model, x, weight, bias = nn.ConvTranspose2d(4, 6, 2), noise(1, 4, 3, 3), noise(4, 6, 2, 2), noise(6)
+    expected = nn.functional.conv_transpose2d(x, model.weight + weight, model.bias + bias)
+    with attach(model) as graft:
+        graft.apply({save(tmp_path, {"diff": weight, "diff_b": bias}): 1.0})
+        assert error(model(x), expected) < 1e-5
+
+
+def test_an_alpha_spelt_otherwise_than_its_factors(flux, tmp_path):
+    tensors, delta = pair(f"transformer.{T0}.attn.to.q.lora", names=("down.weight", "up.weight"))
+    path = save(tmp_path, tensors | {"lora_transformer_transformer_blocks_0_attn_to_q.alpha": 1})
+    assert_changes(flux, {path: 1.0}, {Q: delta / 4})
+
+
+def test_a_bias_spelt_otherwise_than_its_factors(flux, tmp_path):
+    (tensors, delta), bias = pair(f"{T0}.attn.processor.to_q_lora", names=("down.weight", "up.weight")), noise(128)
+    assert_changes(flux, {save(tmp_path, tensors | {f"{Q}.lora_B.bias": bias}): 1.0}, {Q: delta + bias[:, None]})
+
+
+def test_terms_take_no_more_memory_than_the_file(flux, tmp_path):
+    tensors = merged(pair(FUSED, 384), pair("single_blocks.0.linear1", 896))
+    tensors |= {
+        "double_blocks.1.img_attn.qkv.lokr_w1": noise(8, 4),
+        "double_blocks.1.img_attn.qkv.lokr_w2": noise(48, 32),
+    }
+    path = save(tmp_path, {key: value.bfloat16() for key, value in tensors.items()})
+    with attach(flux) as graft:
+        deltas = [delta for _, delta in adapters.resolve(path, graft.model.components).deltas()]
+    storages = [tensor.untyped_storage() for delta in deltas for term in delta.terms for tensor in term.tensors]
+    assert sum({each.data_ptr(): each.nbytes() for each in storages}.values()) <= path.stat().st_size
+
+
 def without(tensors, ending):
     return {key: value for key, value in tensors.items() if not key.endswith(ending)}
 

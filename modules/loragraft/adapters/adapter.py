@@ -35,7 +35,8 @@ class Adapter:
             raise refusal(self.path, f"nothing in it fits this model; {self._made_for()}{contents.example()}")
         self.families = family_names(member.group for each in self._bindings for member in (each, *each.members))
         self.warnings = notes(contents)
-        if self.skipped and self._for_another_model():
+        # A few unused keys are no sign of the wrong model, and names alone can't tell close relatives apart.
+        if 3 * len(self.skipped) > len(contents.header.entries) and self._for_another_model():
             self._warn(self._made_for())
         if self._components.undecided and "transformer" in prefixes and "transformer_2" not in prefixes:
             self._warn("it is on 'transformer' (high noise); choose the component 'transformer_2' for low noise")

@@ -12,6 +12,8 @@ from loragraft.adapters.keys import Group
 from loragraft.adapters.target import Span, Target
 
 MAX_WIDENING = 16
+MAX_EXCESS = 64
+_ALWAYS_SMALL = 1 << 24
 _INPUT_EMBEDDERS = ("x_embedder", "img_in", "conv_in", "patch_embedding", "pos_embed.proj")
 _BIASES = ("diff_b", "set_bias", "up_bias")
 
@@ -96,16 +98,25 @@ def _height(piece: Group) -> int:
 def _block(group: Group, target: Target) -> Block:
     family = group.family
     assert family is not None
-    has_bias = any(role in group for role in _BIASES) or (family is REPLACEMENT and "bias" in group)
-    if has_bias and not all(span.site.takes_bias for span in target.spans):
-        raise Misfit("it changes a bias, and the layer has none")
     shape = target.shape
     try:
         _check(group, family, shape)
     except Misfit:
         shape = _other_width(group, family, target)
         _check(group, family, shape)
+    _check_biases(group, target)
+    largest = max(group.roles.values(), key=lambda entry: entry.size)
+    if math.prod(largest.shape) > max(MAX_EXCESS * math.prod(shape), _ALWAYS_SMALL):
+        raise Misfit(f"{largest.key!r} is over {MAX_EXCESS} times as large as the layer")
     return Block(group, target, shape)
+
+
+def _check_biases(group: Group, target: Target) -> None:
+    roles = [role for role in _BIASES if role in group] + ["bias"] * (group.family is REPLACEMENT and "bias" in group)
+    if roles and not all(span.site.takes_bias for span in target.spans):
+        raise Misfit("it changes a bias, and the layer has none")
+    for role in roles:
+        shapes.fit_vector(group, role, sum(span.bias_size for span in target.spans))
 
 
 def _check(group: Group, family: Family, shape: tuple[int, ...]) -> None:
@@ -126,10 +137,10 @@ def _other_width(group: Group, family: Family, target: Target) -> tuple[int, ...
 
 
 def _without_doubles(contents: Contents, bindings: list[Binding]) -> list[Binding]:
-    """Of two groups for the same rows, the split one is kept before the fused, else the first."""
+    """Of two groups for the same rows, the split one is kept before the fused, then the one with an alpha."""
     taken: dict[object, list[tuple[Span, Binding]]] = {}
     kept = set()
-    for binding in sorted(bindings, key=lambda each: each.target.shape[0]):
+    for binding in sorted(bindings, key=lambda each: (each.target.shape[0], "alpha" not in each.group)):
         # A bias alone may stand beside a weight's change under another spelling.
         bias_only = set(binding.group.roles) <= {*_BIASES} and not binding.group.pieces
         claims = [(taken.setdefault((span.site, bias_only), []), span) for span in binding.target.spans]

@@ -93,11 +93,18 @@ class Configs:
         self._own = {name: Config(path, _HEADER_ENTRY, f, clock) for name, f in fields.items()}
         beside = _parse(path, CONFIG_FILE, _read_beside(header))
         self._beside = [Config(path, CONFIG_FILE, beside, clock)] if beside else []
+        listed = (config.fields.get("modules_to_save") for config in self.all())
+        self._saved_whole = {str(name) for names in listed if isinstance(names, list) for name in names}
 
     def of(self, *components: str) -> list[Config]:
         """The header's for the first of `components` that has one, then the file beside."""
         own = [self._own[name] for name in (*components, "") if name in self._own]
         return own[:1] + self._beside
+
+    def saves_whole(self, module: str) -> bool:
+        """Whether PEFT trained this module in full, and saved its weight in place of factors."""
+        words = module.split(".")
+        return any(".".join(words[n:]) in self._saved_whole for n in range(len(words))) if self._saved_whole else False
 
     def all(self) -> list[Config]:
         return [*self._own.values(), *self._beside]

@@ -17,6 +17,7 @@ EMBEDDING_PREFIX = "bundle_emb."
 EMBEDDING_REASON = "a bundled textual inversion, which is the host's to load"
 _NUMBERS = ("alpha", "scalar", "on_input")
 _MAY_BE_INTEGERS = (*_NUMBERS, "scale", "scaled_oft", "bias_indices", "bias_size", "reshape_weight")
+_SATELLITES = {"alpha", "up_bias"}
 _NUNCHAKU = re.compile(r"\.(qkv_proj(_context)?|mlp_(context_)?fc1)\.lora_(down|up)$")
 
 
@@ -31,9 +32,12 @@ class Contents:
         self.skipped += [(entry.key, EMBEDDING_REASON) for entry in self.embeddings]
         groups, loose = gather([entry for entry in self.header.entries if not entry.key.startswith(EMBEDDING_PREFIX)])
         self.skipped += [(entry.key, _unknown(entry)) for entry in loose]
-        self._refuse_other_kinds(groups)
         self.configs = Configs(self.header)
-        self.groups = [group for group in groups if self._classify(group)]
+        for group in groups:
+            if "weight" in group and self.configs.saves_whole(group.module):
+                group.roles["set_weight"] = group.roles.pop("weight")
+        self._refuse_other_kinds(groups)
+        self.groups = [group for group in _rejoined(groups) if self._classify(group)]
         if not self.groups:
             raise refusal(self.path, f"it holds no adapter that can be used{self.example()}")
 
@@ -100,6 +104,24 @@ class Contents:
                 raise Misfit(f"{entry.key!r} is empty")
             if entry.dtype not in DTYPES or ("float" not in entry.dtype and role not in _MAY_BE_INTEGERS):
                 raise Misfit(f"{entry.key!r} is stored as {entry.dtype[:20]}, not as floating point")
+
+
+def _rejoined(groups: list[Group]) -> list[Group]:
+    """Some converters respell a module's factors, and leave its alpha or its bias as it was."""
+    lone = {_identity(group): group for group in groups if group.roles.keys() <= _SATELLITES and not group.pieces}
+    joined = set()
+    for group in groups if lone else ():
+        rest = lone.get(_identity(group), group)
+        if rest not in joined and not group.roles.keys() <= _SATELLITES and group.roles.keys().isdisjoint(rest.roles):
+            group.roles |= rest.roles
+            group.strays += rest.strays
+            joined.add(rest)
+    return [group for group in groups if group not in joined]
+
+
+def _identity(group: Group) -> tuple[str, str]:
+    reading = dialects.plainest(group.module)
+    return reading.component if dialects.is_text(reading.component) else "", flatten(reading.path)
 
 
 def _family(group: Group) -> Family:

@@ -50,9 +50,11 @@ _PREFIXES = {
 _PREFIX = re.compile("|".join(f"({re.sub('_$', '[._]', re.escape(p)) if p != '_' else p})" for p in _PREFIXES))
 _MEANINGS = list(_PREFIXES.values())
 _COMFY_ENCODER = re.compile(r"text_encoders\.([^.]+)\.")
+_COMFY_LEVEL = "transformer."
 _COMPONENT = re.compile(r"(transformer(?:_2)?(?!_blocks)|unet|text_encoder(?:_\d)?)([._])")
-# The levels that transformers' classes put around the same layers.
-_WRAPPERS = re.compile(r"(?:text_model_|model_|language_model_|transformer_(?!blocks))+")
+# The levels that transformers' classes put around the same layers, and those of PEFT and of containers.
+_WRAPPERS = re.compile(r"(?:text_model_|model_|language_model_){0,4}")
+_HOLDERS = re.compile(r"(?:base_model_model_)?(?:transformer_(?!blocks))?")
 _OLD_PROCESSOR = re.compile(r"[._](?:processor[._])?(to_[qkv]|to_out|add_[qkv]_proj)_lora$")
 _MAX_PREFIXES = 6
 
@@ -84,9 +86,9 @@ def plainest(module: str) -> Reading:
     return last
 
 
-def unwrapped(flat: str) -> str:
-    match = _WRAPPERS.match(flat)
-    return flat[match.end() :] if match else flat
+def unwrapped(flat: str, in_model: bool = False) -> str:
+    """A holder is dropped only from a model's names: in a key it is a prefix, and says which component is meant."""
+    return _WRAPPERS.sub("", _HOLDERS.sub("", flat, count=1) if in_model else flat, count=1)
 
 
 def is_text(component: str) -> bool:
@@ -106,7 +108,7 @@ def _prefix(reading: Reading, components: tuple[str, ...]) -> tuple[int, str, st
     if match := _PREFIX.match(path):
         return match.end(), *_MEANINGS[(match.lastindex or 0) - 1]
     if is_text(reading.component):
-        return None
+        return (len(_COMFY_LEVEL), ANY, "") if path.startswith(_COMFY_LEVEL) else None
     if match := _COMFY_ENCODER.match(path):
         return match.end(), T5 if "t5" in match[1] else LANGUAGE_MODEL, "ComfyUI"
     # In a dotted path an underscore is part of a name: `transformer_blocks.0` has no prefix.

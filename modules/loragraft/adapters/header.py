@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from loragraft.errors import AdapterError
 
 MAX_HEADER_BYTES = 32 << 20
-MAX_TENSORS = 100_000
+MAX_TENSORS = 50_000
 MAX_KEY_LENGTH = 500
 MAX_DIMENSIONS = 8
 _MAX_JSON_CONTAINERS = 1_000_000

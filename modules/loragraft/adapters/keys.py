@@ -105,7 +105,7 @@ def parse_key(key: str) -> Key | None:
         named_so = words[-3] in _STEMS  # a PEFT adapter called `a1`
         if not named_so:
             return Key(".".join(words[:-2]), _ENDINGS[ending])
-    for place in range(len(words) - 1, max(len(words) - 4, 0), -1):
+    for place in range(len(words) - 1, max(len(words) - 4, -1), -1):
         if words[place] in _STEMS:
             return _parse_tail(".".join(words[:place]), words[place], words[place + 1 :])
     if match := _OLD_PAIR.fullmatch(key):
@@ -113,7 +113,7 @@ def parse_key(key: str) -> Key | None:
     module = ".".join(words[:-1])
     if words[-1] == "diff_m":
         return Key(f"{module}.modulation", "diff")
-    if words[-1] in _ENDINGS and module:
+    if words[-1] in _ENDINGS:
         return Key(module, _ENDINGS[words[-1]])
     return None
 
@@ -160,7 +160,7 @@ def gather(entries: list[Entry]) -> tuple[list[Group], list[Entry]]:
         roles = group.roles if key.piece is None else group.pieces.setdefault(key.piece, {})
         if roles.setdefault(key.role, entry) is not entry:
             group.strays.append(entry)
-    loose = []
+    loose: list[Entry] = []
     for entry in unknown:
         module = _owner(entry.key)
         owner = groups.get((module, first_names.get(module, "")))

@@ -26,7 +26,7 @@ class Names:
 
     @cached_property
     def recognised(self) -> tuple[Architecture, str] | None:
-        return recognise((flat, sites[0].shape) for flat, sites in self._flat.items())
+        return recognise((flat, sites[0].shape) for flat, sites in self._unwrapped.items())
 
     def has_layer_like(self, part: str) -> bool:
         return any(part in flat for flat in self._flat)
@@ -36,16 +36,16 @@ class Names:
         flat = flatten(path)
         if site := self._sites.get(path) or _only(self._flat.get(flat)):
             return Target((Span.whole(site),))
-        for stack in (*self._translations(flat), Stack((flat,))):
-            if target := self._stack(stack, interleaved):
-                return target
-        site = _only(self._unwrapped.get(unwrapped(flat)))
-        return Target((Span.whole(site),)) if site else None
+        flat = unwrapped(flat)
+        if site := _only(self._unwrapped.get(flat)):
+            return Target((Span.whole(site),))
+        targets = (self._stack(stack, interleaved) for stack in (*self._translations(flat), Stack((flat,))))
+        return next(filter(None, targets), None)
 
     @cached_property
     def copies(self) -> dict[Site, Span]:
         """Where a layer's rows are held a second time: `fuse_qkv_projections` keeps the parts, unused."""
-        copies = {}
+        copies: dict[Site, Span] = {}
         for name, fused in self._sites.items():
             parent, _, leaf = name.rpartition(".")
             parts = [self._sites.get(f"{parent}.{part}".lstrip(".")) for part in _FUSED.get(leaf, ())]
@@ -64,7 +64,7 @@ class Names:
     def _stack(self, stack: Stack, interleaved: bool) -> Target | None:
         spans, swapped = [], False
         for name in stack.names:
-            if site := _only(self._flat.get(name)):
+            if site := _only(self._unwrapped.get(name)):
                 span, stored_swapped = Span.whole(site), False
             elif name in self._aliases:
                 span, stored_swapped = self._aliases[name]
@@ -80,13 +80,13 @@ class Names:
 
     @cached_property
     def _unwrapped(self) -> dict[str, list[Site]]:
-        return _index((unwrapped(flat), site) for flat, sites in self._flat.items() for site in sites)
+        return _index((unwrapped(flat, in_model=True), site) for flat, sites in self._flat.items() for site in sites)
 
     @cached_property
     def _aliases(self) -> dict[str, tuple[Span, bool]]:
         """For a model that keeps the original names: where each diffusers layer is, and if it is swapped."""
         aliases = {}
-        for flat, (site, *_) in self._flat.items():
+        for flat, (site, *_) in self._unwrapped.items():
             for stack in self._translations(flat):
                 heights = _heights(site, len(stack.names))
                 if min(heights) > 0 and sum(heights) == site.shape[0]:

@@ -10,10 +10,12 @@ from collections.abc import Sequence
 
 MAX_PATTERN_LENGTH = 1000
 MAX_WAYS = 1 << 17
+MAX_GROUPS = 12
 MAX_SECONDS = 1.0
+_USUAL_LENGTH = 50
 
 _PLAIN_NAME = re.compile(r"(\^?)((?:[\w.-]|\\\.)+)\$?")
-_TOKEN = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|\(\?:|\(\?[=!]|\(\?|\{[\d,]*\}|.", re.DOTALL)
+_TOKEN = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|\(\?:|\(\?<?[=!]|\(\?|\{[\d,]*\}|.", re.DOTALL)
 _DIGITS = (r"\d", "[0-9]", "[1-9]")
 
 
@@ -66,7 +68,8 @@ def _spelling(name: str) -> str:
 
 
 def _compile(pattern: str) -> re.Pattern[str]:
-    if len(pattern) > MAX_PATTERN_LENGTH or _ways(pattern) > MAX_WAYS:
+    too_large = len(pattern) > MAX_PATTERN_LENGTH or pattern.count("(") > MAX_GROUPS
+    if too_large or _ways(pattern) * max(len(pattern) / _USUAL_LENGTH, 1) > MAX_WAYS:
         raise ValueError(f"the pattern {pattern[:60]!r} could take too long to match")
     try:
         re.compile(pattern)  # on its own, its brackets must balance

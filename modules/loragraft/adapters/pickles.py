@@ -22,10 +22,10 @@ def list_pickle(header: Header) -> None:
     header.pickled = True
     for key, tensor in sorted(tensors.items()):
         dtype, size = str(tensor.dtype).removeprefix("torch."), tensor.numel() * tensor.itemsize
-        # A view can repeat one stored number any number of times.
-        if size > _MAX_INFLATION * header.version[0]:
-            raise refusal(header.path, f"damaged: {key!r} claims {size:,} bytes")
         header.entries.append(Entry(key, dtype, tuple(tensor.shape), size=size))
+    # A view can repeat one stored number any number of times.
+    if (claimed := sum(entry.size for entry in header.entries)) > _MAX_INFLATION * header.version[0]:
+        raise refusal(header.path, f"damaged: it claims {claimed:,} bytes of tensors")
 
 
 def load_pickle(header: Header, device: str) -> tuple[dict[str, torch.Tensor], list[str]]:

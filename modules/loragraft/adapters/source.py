@@ -97,7 +97,9 @@ class Source:
 
     def bias(self) -> Tensor | None:
         """The base bias likewise, but beside the file's tensors."""
-        return torch.empty(self.size[0], device="meta") if self.outline else self.target.bias()
+        if self.outline:
+            return torch.empty(sum(span.bias_size for span in self.target.spans), device="meta")
+        return self.target.bias()
 
     def _alpha_over(self, rank: float) -> float:
         if "alpha" in self:

@@ -27,6 +27,11 @@ class Span(NamedTuple):
     def height(self) -> int:
         return self.stop - self.start
 
+    @property
+    def bias_size(self) -> int:
+        """A transposed convolution's bias goes with its columns, not its rows."""
+        return self.site.bias_size if self.height == self.site.shape[0] else self.height
+
     def overlaps(self, other: "Span") -> bool:
         return self.site is other.site and self.start < other.stop and other.start < self.stop
 
@@ -70,9 +75,11 @@ class Target:
         biases = [(span, span.site.bias()) for span in self.spans]
         if all(bias is None for _, bias in biases):
             return None
-        return self._stacked(
-            [torch.zeros(s.height, device="cpu") if b is None else b[s.start : s.stop].cpu() for s, b in biases]
-        )
+        parts = [
+            torch.zeros(span.bias_size, device="cpu") if bias is None else bias[span.start :][: span.bias_size].cpu()
+            for span, bias in biases
+        ]
+        return self._stacked(parts)
 
     def cut(self, delta: Delta, weight: Callable[[], Tensor]) -> Iterator[tuple[Span, Delta]]:
         """Each span's share of `delta`. `weight` is called if a term mixes rows of several spans."""

@@ -35,10 +35,10 @@ def _against_model(args: argparse.Namespace, components: Mapping[str, int]) -> d
     from loragraft.cli import models
 
     model = models.outline(args.model)
-    if getattr(model, "transformer", None) is not None and "transformer_2" not in components:
-        model.transformer_2 = None  # Wan 2.2's second denoiser has the same layers, so no choice is needed here
     graft = loragraft.attach(model, loragraft.Settings(capture=False, calibration="off"))
-    report = graft.inspect(args.file)
+    # Wan 2.2's two denoisers have the same layers, so the first can stand for both.
+    undecided = {"transformer", "transformer_2"} <= vars(model).keys() and "transformer_2" not in components
+    report = graft.inspect(args.file, loragraft.Use(component="transformer" if undecided else None))
     fields = ("component", "name", "route", "exact", "rank", "bytes")
     return {
         "model": args.model,

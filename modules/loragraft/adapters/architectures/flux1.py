@@ -78,7 +78,8 @@ FLUX1 = Architecture(
         r"transformer_blocks_\d+_(attn_to_[qkv]|ff(_context)?_net_0_proj) \d+x3072$": "FLUX.1",
         r"(vector_in|guidance_in|time_text_embed_guidance_embedder)_": "FLUX.1",
     },
-    hints={r"transformer_blocks_\d+_(attn_to_q|norm1_context_linear) ": "FLUX.1"},
+    # For small test models, whose width says nothing.
+    hints={r"transformer_blocks_\d+_attn_to_q \d+x\d{1,3}$": "FLUX.1"},
     scopes=_SCOPES,
 )
 CHROMA = Architecture("Chroma", signs={"distilled_guidance_layer_": "Chroma"}, scopes=_SCOPES)

@@ -36,6 +36,7 @@ WAN = Architecture(
         },
         TOP: {
             "head.head": "proj_out",
+            "head": "proj_out",
             "head.modulation": "scale_shift_table",
             "time_embedding.0": "condition_embedder.time_embedder.linear_1",
             "time_embedding.2": "condition_embedder.time_embedder.linear_2",

@@ -9,8 +9,6 @@ from loragraft.deltas import Delta, Dense
 def check(group: Group, shape: shapes.Shape) -> None:
     if "diff" in group:
         shapes.fit_whole(group, "diff", shape)
-    shapes.fit_vector(group, "diff_b", shape[0])
-    shapes.fit_vector(group, "set_bias", shape[0])
 
 
 def build(source: Source) -> Delta:

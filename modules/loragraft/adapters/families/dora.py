@@ -12,6 +12,7 @@ from loragraft.adapters.source import Source
 from loragraft.deltas import Delta, Diagonal, Relative
 
 _EPSILON = torch.finfo(torch.float32).eps
+_BAND = 1 << 23
 
 
 def role_in(group: Group) -> str | None:
@@ -57,11 +58,13 @@ def _squared_norms(source: Source, delta: Delta, axis: int) -> Tensor:
     weight = source.weight()
     if weight.is_meta:
         return weight.new_empty(source.shape[axis])
-    for term in delta.terms:
-        weight = weight + term.to(weight.device).dense()
-    if axis == 0:
-        return torch.linalg.vector_norm(weight, dim=1).square()
-    return torch.linalg.vector_norm(weight, dim=0).square().view(source.shape[1], -1).sum(1)
+    terms, step = [term.to(weight.device) for term in delta.terms], max(_BAND // weight.shape[1], 1)
+    squares = []
+    for top in range(0, weight.shape[0], step):  # in bands, so that no second copy of the layer is made
+        rows = slice(top, top + step)
+        band = sum((term.select(rows).dense() for term in terms), weight[rows])
+        squares.append(torch.linalg.vector_norm(band, dim=1 - axis).square())
+    return torch.cat(squares) if axis == 0 else torch.stack(squares).sum(0).view(source.shape[1], -1).sum(1)
 
 
 def _gained(source: Source, delta: Delta, axis: int, gains: Tensor) -> Delta:

@@ -27,7 +27,7 @@ def build(source: Source) -> Delta:
     if on_input:
         gains = Diagonal(offsets.repeat_interleave(math.prod(source.shape[2:])))
         return Delta((Relative(source.size, right=gains),))
-    bias = source.bias() if by_peft else None
+    bias = source.bias() if by_peft and source.target.site.op != "conv_transpose" else None
     return Delta((Relative(source.size, left=Diagonal(offsets)),), None if bias is None else bias * offsets)
 
 

@@ -14,7 +14,6 @@ def check(group: Group, shape: shapes.Shape) -> None:
     else:
         size = shapes.product(group, "up", "down")
     shapes.fit(size, shape)
-    shapes.fit_vector(group, "up_bias", shape[0])
 
 
 def build(source: Source) -> Delta:

@@ -14,7 +14,6 @@ def check(group: Group, shape: shapes.Shape) -> None:
         raise Misfit(f"it holds both {roles[0]} and {roles[1]}")
     for role in roles:
         shapes.fit_whole(group, role, shape)
-    shapes.fit_vector(group, "bias", shape[0])
 
 
 def build(source: Source) -> Delta:
