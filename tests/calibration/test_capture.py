@@ -90,8 +90,10 @@ def test_a_layer_that_saw_few_tokens_or_only_zeros_gets_no_weighting():
         assert (statistic(graft, "0").weighting("covariance") is not None) == weighted
 
 
-def test_the_quota_is_spread_over_timesteps_and_both_halves_of_cfg():
+@pytest.mark.parametrize("accelerated", [False, True])
+def test_the_quota_is_spread_over_timesteps_and_both_halves_of_cfg(accelerated, monkeypatch):
     """Channel c is live only on forward c, and its last 48 channels only in the second item of the batch."""
+    monkeypatch.setattr(schedule, "pace", lambda rows, _, pace=schedule.pace: pace(rows, accelerated))
     model = seeded(lambda: nn.Linear(96, 8))
     graft = attach(model)
     for step in range(48):
@@ -100,8 +102,8 @@ def test_the_quota_is_spread_over_timesteps_and_both_halves_of_cfg():
         model(x)
     found = statistic(graft, "")
     first, second = (found.rms > 0).view(2, 48)
-    assert 8192 <= found.tokens <= 65536 and torch.equal(first, second)
-    assert first.view(4, 12).sum(1).min() >= 2 and first.view(24, 2).sum(0).min() >= 4
+    assert 8192 <= found.tokens <= 65536 / 4 and torch.equal(first, second)
+    assert first.view(4, 12).sum(1).min() >= 1 and first.view(24, 2).sum(0).min() >= 3
 
 
 @pytest.mark.parametrize(("steps", "passes", "least", "most"), [(20, 1, 48, 48), (48, 1, 48, 48), (50, 2, 88, 100)])
@@ -253,7 +255,7 @@ def test_a_failure_in_capture_does_not_end_the_generation(failure, monkeypatch, 
         raise failure("injected")
 
     with monkeypatch.context() as patch:
-        patch.setattr(sketch, "measure", fail)
+        patch.setattr(sketch.Meter, "measure", fail)
         assert torch.equal(model(x), expected)
     assert len(caplog.records) == (failure is RuntimeError)
     if failure is torch.OutOfMemoryError:

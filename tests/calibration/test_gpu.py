@@ -26,7 +26,7 @@ def test_capture_never_waits_and_holds_nothing_when_memory_is_short(dtype, short
     if short:
         monkeypatch.setattr(sums, "SPARE_BYTES", 2**60)
     model = seeded(lambda: Denoiser(512)).to("cuda", dtype)
-    inputs = [correlated(128, 512, seed).to("cuda", dtype) for seed in range(48)]
+    inputs = [correlated(40, 512, seed).to("cuda", dtype) for seed in range(48)]
     timestep = torch.ones(1, device="cuda")
     expected, graft = model(inputs[0]), attach(model)
     assert torch.equal(model(inputs[0], timestep), expected)
@@ -39,7 +39,7 @@ def test_capture_never_waits_and_holds_nothing_when_memory_is_short(dtype, short
     finally:
         torch.cuda.set_sync_debug_mode("default")
     found = statistic(graft, "k")
-    assert not is_watched(model) and found.tokens == 48 * 128 and statistic(graft, "modulation").tokens == 48
+    assert not is_watched(model) and found.tokens == 48 * 40 and statistic(graft, "modulation").tokens == 48
     assert error(second_moment(found), true_moment(*inputs).cpu()) < 0.02
     assert torch.cuda.memory_allocated() <= before
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from loragraft.calibration import schedule, sketch
 from loragraft.calibration.record import layer_key
 from loragraft.calibration.statistic import Statistic
-from loragraft.calibration.sums import CPU, Sums
+from loragraft.calibration.sums import Sums
 from loragraft.calibration.tap import Tap, view_of
 from loragraft.calibration.watch import watch_input, watch_timestep
 
@@ -24,8 +24,10 @@ if TYPE_CHECKING:
     from loragraft.layers.discovery import Model
 
 log = logging.getLogger("loragraft")
-FEW_ROWS, HELD_CALLS = 4, 16
+FEW_ROWS, HELD_ROWS = 4, 24
 """Inputs of a few rows, as to modulation layers, are all needed. They are copied, and summed many calls at a time."""
+SURVEY_CALLS = 2
+"""An automatic capture finds out in so many calls which layers share an input."""
 MOST_VALUES = 2**27
 """Even a capture of every row thins a single input that is larger than this."""
 
@@ -53,7 +55,8 @@ class Capture:
         self._clocks: dict[str, schedule.Clock] = {}
         self._first_readers: dict[int, Tap] = {}
         self._sums: Sums[Tap] = Sums()
-        self._probes: dict[tuple[int, torch.device, torch.dtype], Tensor] = {}
+        self._meters: dict[tuple[int, torch.device, torch.dtype], sketch.Meter] = {}
+        self._probes: dict[tuple[int, torch.dtype], Tensor] = {}
         self._undo = ExitStack()
         self._lock = threading.RLock()
         self._warned = False
@@ -111,15 +114,19 @@ class Capture:
         return partial(_statistics, totals, keys, self.sketched)
 
     def _see(self, tap: Tap, x: Tensor, compiled: bool) -> None:
-        if not self.running or not x.is_floating_point() or x.is_meta:
+        """It runs on every call of every layer, and most calls are only counted."""
+        if not self.running:
             return
-        clock = self._clocks.get(tap.component)
-        with self._lock:
-            tap.calls += 1
-            if not self._is_shared(tap, x, compiled) and not tap.failed and not x.is_nested and x.numel():
-                self._visit(tap, x, clock)
-            ended = clock is not None and clock.tick(tap.calls)
-        if ended and self._on_forward is not None:
+        tap.calls += 1
+        clock, turn = self._clocks.get(tap.component), tap.calls + self._resumed + tap.number
+        if self._on_forward is None or tap.calls <= SURVEY_CALLS:
+            shared = self._is_shared(tap, x, compiled)
+        else:
+            shared = tap.leader is not None
+        if not shared and schedule.is_visit(turn, tap.share):
+            with self._lock:
+                self._visit(tap, x, clock, turn)
+        if clock is not None and clock.tick(tap.calls) and self._on_forward is not None:
             self._on_forward(self)
 
     def _is_shared(self, tap: Tap, x: Tensor, compiled: bool) -> bool:
@@ -136,42 +143,47 @@ class Capture:
             self._first_readers[id(x)] = tap
         return False
 
-    def _visit(self, tap: Tap, x: Tensor, clock: schedule.Clock | None) -> None:
-        count, turn = tap.reader.count(x), tap.calls + self._resumed + tap.number
+    def _visit(self, tap: Tap, x: Tensor, clock: schedule.Clock | None, turn: int) -> None:
+        if not x.is_floating_point() or x.is_meta or x.is_nested or not x.ndim or not (count := tap.reader.count(x)):
+            return
         if self._on_forward is None:
             limit = max(1, MOST_VALUES // tap.width)
         elif tap.calls > (schedule.FORWARDS if clock is None else schedule.LONGEST):
             return
-        elif clock is None or schedule.is_visit(turn, count):  # a text encoder may run only once
-            limit = schedule.VISIT_ROWS
-        else:
+        elif clock is None:  # a text encoder may run only once
+            limit = schedule.TOKENS // schedule.FORWARDS * 3 // 4
+        elif count <= FEW_ROWS and tap.shareable and x.shape[-1] == tap.width and self._sums.has_room(x.device):
+            self._hold(tap, x, count)
             return
-        with self._guarded(tap, x.device):
-            rows = tap.rows(x.detach(), -(-count // limit), turn)
-            few = len(rows) <= FEW_ROWS and self._on_forward is not None and self._sums.has_room(rows.device)
-            if not few or clock is None:
-                self._add(tap, rows)
+        else:
+            tap.share, limit = schedule.pace(count, not x.is_cpu)
+            if not schedule.is_visit(turn, tap.share):
                 return
-            if tap.held and (len(tap.held) == HELD_CALLS or _layout(tap.held[0]) != _layout(rows)):
+        with self._guarded(tap, x.device):
+            self._add(tap, tap.rows(x.detach() if x.requires_grad else x, -(-count // limit), turn))
+
+    def _hold(self, tap: Tap, x: Tensor, count: int) -> None:
+        if tap.held and (len(tap.held) * count >= HELD_ROWS or _layout(tap.held[0]) != _layout(x)):
+            with self._guarded(tap, x.device):
                 self._add(tap, *tap.release())
-            tap.held.append(rows.clone())
+        try:
+            tap.hold(x)
+        except torch.OutOfMemoryError:
+            self._vacate(x.device)
 
     def _add(self, tap: Tap, rows: Tensor, count: Tensor | None = None) -> None:
-        rows = rows.to(sketch.working_dtype(rows))
-        self.accelerated |= rows.device != CPU
-        self._sums.add(tap, sketch.measure(rows, self._probes_for(rows), count), tap.component in self._clocks)
+        self.accelerated |= not rows.is_cpu
+        self._sums.add(tap, self._measure(rows, count), tap.component in self._clocks)
 
-    def _probes_for(self, rows: Tensor) -> Tensor | None:
-        if not self.sketched:
-            return None
-        place = rows.shape[1], rows.device, rows.dtype
-        if (probes := self._probes.get(place)) is None:
-            probes = sketch.probes(rows.shape[1]).to(rows.dtype)
-        if probes.device != rows.device:
-            moved = probes.to(rows.device, non_blocking=rows.is_cuda)
-            self._probes[place] = moved if self._sums.has_room(rows.device) else probes
-            return moved
-        return self._probes.setdefault(place, probes)
+    def _measure(self, rows: Tensor, count: Tensor | None) -> Tensor:
+        width, device, dtype = place = rows.shape[1], rows.device, sketch.working_dtype(rows)
+        if (meter := self._meters.get(place)) is None:
+            if self.sketched and (width, dtype) not in self._probes:
+                self._probes[width, dtype] = sketch.probes(width).to(dtype)
+            meter = sketch.Meter(self._probes.get((width, dtype)), width, device)
+            if self._sums.has_room(device):
+                self._meters[place] = meter
+        return meter.measure(rows if rows.dtype == dtype else rows.to(dtype), count)
 
     def _warm_up(self, layers: Iterable[Layer]) -> None:
         """CUDA loads each kernel on its first use, which would stall the first step for a quarter of a second."""
@@ -179,13 +191,18 @@ class Capture:
             if (device := layer.device).type == "cuda" and self._sums.has_room(device):
                 tap = Tap(layer, layer.key, None, 0)
                 with self._guarded(tap, device):
-                    blank = torch.zeros(schedule.VISIT_ROWS, tap.width, device=device, dtype=layer.dtype)
-                    tap.held = [blank[:1].clone()] * HELD_CALLS
-                    for rows, count in ((blank, None), (blank[::2], None), tap.release()):
-                        rows = rows.to(sketch.working_dtype(rows))
-                        sketch.measure(rows, self._probes_for(rows), count).add_(1)
+                    blank = torch.zeros(schedule.pace(4096, True)[1], tap.width, device=device, dtype=layer.dtype)
+                    tap.held = [blank[:1].clone()] * HELD_ROWS
+                    for rows, count in ((blank, None), (blank[::3], None), tap.release()):
+                        (sums := self._measure(rows, count)).add_(sums)
         # Room is asked for again when the model runs: an offloaded one isn't on its device yet.
-        self._sums, self._probes = Sums(), {place: probes.cpu() for place, probes in self._probes.items()}
+        self._sums, self._meters = Sums(), {}
+
+    def _vacate(self, device: torch.device) -> None:
+        for tap in self._taps:
+            tap.held = []
+        self._meters.clear()
+        self._sums.vacate(device)
 
     @contextmanager
     def _guarded(self, tap: Tap, device: torch.device) -> Iterator[None]:
@@ -195,12 +212,9 @@ class Capture:
             try:
                 yield
             except torch.OutOfMemoryError:
-                for each in self._taps:
-                    each.held = []
-                self._probes.clear()
-                self._sums.vacate(device)
+                self._vacate(device)
             except Exception as error:
-                tap.failed, tap.held = True, []
+                tap.share, tap.held = 0.0, []
                 if not self._warned:
                     self._warned = True
                     log.warning("Calibration: the input of %s can't be measured: %s", tap.key.partition("/")[2], error)
@@ -211,8 +225,8 @@ def _note(clock: schedule.Clock, timestep: Tensor, compiled: bool) -> None:
         clock.note(timestep.detach())
 
 
-def _layout(rows: Tensor) -> tuple[object, ...]:
-    return rows.shape, rows.dtype, rows.device
+def _layout(x: Tensor) -> tuple[object, ...]:
+    return x.shape, x.dtype, x.device
 
 
 def _statistics(

@@ -14,7 +14,7 @@ class Tokens:
 
     def items(self, x: Tensor) -> int:
         """The size of the batch."""
-        return len(x) if x.ndim > 1 else 1
+        return x.shape[0] if x.ndim > 1 else 1
 
     def count(self, x: Tensor) -> int:
         return math.prod(x.shape[:-1])
@@ -22,7 +22,7 @@ class Tokens:
     def take(self, x: Tensor, stride: int, phase: int) -> Tensor:
         """About every `stride`-th row, from a start that `phase` moves. A view wherever the layout allows."""
         if x.ndim > 2 and x.shape[-2] >= 4 * stride:  # slicing first keeps a copy small, and every batch item in
-            return x[..., phase % stride :: stride, :].reshape(-1, x.shape[-1])
+            return (x if stride == 1 else x[..., phase % stride :: stride, :]).reshape(-1, x.shape[-1])
         return x.reshape(-1, x.shape[-1])[phase % stride :: stride]
 
 

@@ -13,18 +13,28 @@ FORWARDS = 48
 """The quota of denoiser forwards."""
 LONGEST = 4 * FORWARDS
 """It goes on to the end of a longer schedule, or waits for a second denoiser, up to here."""
-VISIT_ROWS, WANTED_ROWS, LEAST_SHARE = 1024, 8192, 0.25
-"""A visit takes up to 1,024 rows. Together these keep a layer within 65,536 tokens over LONGEST forwards."""
+TOKENS = 65_536
+"""The quota of a layer's tokens."""
+WANTED_ROWS, LEAST_SHARE = 2048, 1 / 6
 GOLDEN = 0.6180339887498949
 
 
-def is_visit(turn: float, rows: int) -> bool:
-    """Whether to look on this call. `turn` goes up by one with each call, from a start that differs by layer.
+def pace(rows: int, accelerated: bool) -> tuple[float, int]:
+    """The share of a layer's calls to look at, and the most rows to take from one. They keep it within TOKENS.
 
-    Kernel launches, not rows, are the cost, so a large input is looked at on a quarter of its calls. The golden ratio
-    spreads those evenly over any period: a CFG pair, or a schedule of any length.
+    A CPU pays for rows, so it takes a few from every call. An accelerator pays for kernel launches, so it takes many
+    from a few calls, unless the input is too small for that.
     """
-    return turn * GOLDEN % 1 < max(LEAST_SHARE, WANTED_ROWS / FORWARDS / min(rows, VISIT_ROWS))
+    share = min(1.0, max(LEAST_SHARE, WANTED_ROWS / FORWARDS / rows)) if accelerated else 1.0
+    return share, int(0.75 * TOKENS / LONGEST / share)  # a batch's items round up
+
+
+def is_visit(turn: int, share: float) -> bool:
+    """`turn` goes up by one with each call, from a start that differs by layer.
+
+    The golden ratio spreads the visits evenly over any period: a CFG pair, or a schedule of any length.
+    """
+    return turn * GOLDEN % 1 < share
 
 
 class Clock:

@@ -44,27 +44,37 @@ def _widens(device: torch.device, dtype: torch.dtype) -> bool:
     return True
 
 
-def measure(rows: Tensor, omega: Tensor | None, count: Tensor | None = None) -> Tensor:
-    """The sums of `rows` (n, width), or zeros if any is NaN or Inf. Nothing here waits for the device.
+class Meter:
+    """Sums rows of one width, device and working dtype. Its buffers are made once: each call into torch counts."""
 
-    `count` is the number of rows that aren't padding.
-    """
-    width = rows.shape[1]
-    sums = rows.new_empty(sums_length(width, omega is not None), dtype=torch.float32)
-    squares = sums[-width - 1 : -1]
-    torch.linalg.vector_norm(rows, dim=0, dtype=torch.float32, out=squares).square_()
-    if count is None:
-        sums[-1].fill_(len(rows))
-    else:
-        sums[-1].copy_(count)
-    if omega is not None:
-        sketch, projected = sums[: -width - 1].view(COLUMNS, width), (rows @ omega).T
-        if rows.dtype == torch.float32:
-            torch.mm(projected, rows, out=sketch)
-        else:
-            torch.mm(projected, rows, out_dtype=torch.float32, out=sketch)
-    # Ω is so small that the sketch is finite wherever the squares' total is. NaN compares false.
-    return sums.masked_fill_((squares.sum() < math.inf).logical_not_(), 0)
+    def __init__(self, omega: Tensor | None, width: int, device: torch.device) -> None:
+        self._omega = None if omega is None else omega.to(device, non_blocking=device.type == "cuda")
+        self._sums = torch.empty(sums_length(width, omega is not None), dtype=torch.float32, device=device)
+        self._sketch = self._sums[: -width - 1].view(-1, width)
+        self._squares, self._count = self._sums[-width - 1 : -1], self._sums[-1]
+        self._zero = self._sums.new_zeros(())
+        self._counted: int | None = None
+
+    def measure(self, rows: Tensor, count: Tensor | None = None) -> Tensor:
+        """The sums of `rows` (n, width), or zeros if any is NaN or Inf. Nothing here waits for the device.
+
+        `count` is the number of rows that aren't padding.
+        """
+        if count is not None:
+            self._counted = None
+            self._count.copy_(count)
+        elif self._counted != rows.shape[0]:
+            self._count.fill_(rows.shape[0])
+            self._counted = rows.shape[0]
+        torch.linalg.vector_norm(rows, dim=0, dtype=torch.float32, out=self._squares).square_()
+        if self._omega is not None:
+            projected = torch.mm(rows, self._omega).T
+            if rows.dtype == torch.float32:
+                torch.mm(projected, rows, out=self._sketch)
+            else:
+                torch.mm(projected, rows, out_dtype=torch.float32, out=self._sketch)
+        # Ω is so small that the sketch is finite wherever the squares' total is. NaN compares false.
+        return torch.where(self._squares.sum() < math.inf, self._sums, self._zero)
 
 
 def summarize(sums: Tensor, width: int, samples: int, omega: Tensor | None) -> Statistic | None:

@@ -15,7 +15,7 @@ from loragraft.layers.view import InputView
 if TYPE_CHECKING:
     from loragraft.layers.base import Layer
 
-SAMPLE_TOKENS = 256
+SAMPLE_TOKENS = 128
 """A large picture counts as one sample for so many of its tokens."""
 
 
@@ -37,14 +37,15 @@ class Tap:
         self.derive = derive
         self.shareable = layer.op == "linear" and derive is None
         self.calls = self.samples = 0
-        self.failed = False
+        self.share = 1.0  # of its calls that are looked at
         self.leader: Tap | None = None
         self.held: list[Tensor] = []
         self._last: tuple[weakref.ref[Tensor], int] | None = None
 
     def rows(self, x: Tensor, stride: int, phase: int) -> Tensor:
         rows = self.reader.take(x, stride, phase)
-        self.samples += max(min(self.reader.items(x), len(rows)), len(rows) // SAMPLE_TOKENS)
+        items = min(self.reader.items(x), rows.shape[0])
+        self.samples += items * max(1, rows.shape[0] // (items * SAMPLE_TOKENS))
         if self.derive is not None:
             rows = self.derive(rows)
         return rows if rows.shape[1] == self.width else rows[:, : self.width]  # a control LoRA widens the input
@@ -58,9 +59,13 @@ class Tap:
             return False
         return other is not self and other.calls == self.calls and other.width == self.width
 
+    def hold(self, x: Tensor) -> None:
+        self.held.append(x.detach().clone() if x.requires_grad else x.clone())
+        self.samples += self.reader.items(x)
+
     def release(self) -> tuple[Tensor, Tensor]:
         """The held calls' rows and their number, with the calls that hold NaN or Inf zeroed and not counted."""
-        calls, self.held = torch.stack(self.held), []
+        calls, self.held = torch.stack(self.held).reshape(len(self.held), -1, self.width), []
         finite = torch.linalg.vector_norm(calls, dim=(1, 2), dtype=torch.float32) < torch.inf
         return calls.masked_fill_(~finite[:, None, None], 0).flatten(0, 1), finite.sum() * calls.shape[1]
 
