@@ -8,6 +8,7 @@ import importlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from types import ModuleType
 
 from loragraft.adapters.header import Entry
@@ -35,7 +36,7 @@ class Family:
     dimensions: int | None = None
     """For families that share a role: how many dimensions it has in this one."""
 
-    @property
+    @cached_property
     def code(self) -> ModuleType:
         return importlib.import_module(f"{__name__}.{self.module}")
 
