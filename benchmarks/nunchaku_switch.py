@@ -3,7 +3,7 @@
     python -m benchmarks.nunchaku_switch
 
 Two rank-32 LoRAs on all 494 block linears. A switch reads its file anew (from the system's file cache), takes the
-other adapter off and folds. No kernel runs in a switch, so the layers hold noise and need no kernels.
+other adapter off and folds. No kernel runs in a switch, so the layers are left uninitialised and need no kernels.
 
 With NUNCHAKU_DIR naming a checkout of nunchaku, its own FLUX classes are timed too, and its own LoRA loading, which
 is SD.Next's way. v1's C++ object is stood in for, by one that copies each tensor to the GPU.
@@ -28,7 +28,7 @@ from tests.nunchaku import build, flavours, flux_v1, real_classes
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 BLOCKS = {"num_layers": 19, "num_single_layers": 38}
-RANK, ROUNDS = 32, 5
+RANK, ROUNDS = 32, 3
 
 
 def outline() -> Any:
@@ -36,27 +36,20 @@ def outline() -> Any:
         return FluxTransformer2DModel(**BLOCKS).bfloat16()
 
 
-def filled(model: Any) -> Any:
-    for parameter in model.to_empty(device=DEVICE).parameters():
-        if parameter.is_floating_point():
-            parameter.data.uniform_(0.5, 1)
-    return model
-
-
 def models() -> Iterator[tuple[str, Any]]:
     model, layers = outline(), build.diffusers_layers()
     for name, linear in flavours.block_linears(model).items():
         kind = layers.AWQW4A16Linear if flavours.MODULATION.search(name) else layers.SVDQW4A4Linear
         model.set_submodule(name, kind(linear.in_features, linear.out_features, device="meta"))
-    yield "diffusers' layers", filled(model)
+    yield "diffusers' layers", model.to_empty(device=DEVICE)
     if "NUNCHAKU_DIR" in os.environ:
         with torch.device("meta"):
             v2 = real_classes.blank("transformers", "NunchakuFluxTransformer2DModelV2", model)._patch_model()
             v1 = real_classes.blank("transformers", "NunchakuFluxTransformer2dModel", model)
-        yield "FLUX V2", filled(v2)
+        yield "FLUX V2", v2.to_empty(device=DEVICE)
         engine = flux_v1.QuantizedFluxModel(v2)
         v1.inject_quantized_module(engine, DEVICE)._quantized_part_sd = flux_v1.python_part(engine)
-        yield "FLUX v1", filled(v1)
+        yield "FLUX v1", v1.to_empty(device=DEVICE)
 
 
 def write_lora(path: Path) -> Path:
@@ -90,9 +83,7 @@ def measure(model: Any, files: list[Path]) -> dict[str, list[float]]:
     return times
 
 
-def own_loading(model: Any, path: Path) -> None:
-    from nunchaku.lora.flux.compose import compose_lora
-
+def own_loading(model: Any, compose_lora: Callable[..., Any], path: Path) -> None:
     model.update_lora_params(compose_lora([(str(path), 1.0)]))
 
 
@@ -105,7 +96,9 @@ def main() -> None:
             times = measure(model, files)
             print(f"{name}:", ", ".join(f"{k} {statistics.median(t):.3f} ({max(t):.3f})" for k, t in times.items()))
             if hasattr(model, "update_lora_params"):
-                peer = min(seconds(own_loading, model, path) for path in files)
+                from nunchaku.lora.flux.compose import compose_lora
+
+                peer = seconds(own_loading, model, compose_lora, files[0])
                 print(f"nunchaku's own loading: {peer:.2f}, {peer / statistics.median(times['switch']):.1f}× a switch")
 
 

@@ -1,6 +1,7 @@
 """FLUX v1 in outline: blocks that Python can reach only through `loadDict`."""
 
 import copy
+from contextlib import contextmanager
 
 import torch
 from torch import nn
@@ -22,14 +23,16 @@ TENSORS = {"proj_down": "lora_down", "proj_up": "lora_up", "smooth_factor": "smo
 
 
 def _awq_branch(layer, args, output):
-    return output + args[0] @ layer.lora_down.T @ layer.lora_up.T if len(layer.lora_down) else output
+    if not len(layer.lora_down):
+        return output
+    return output + args[0] @ layer.lora_down.T @ layer.lora_up.T * layer.lora_scale
 
 
 class QuantizedFluxModel:
     """The C++ object's loading rules (src/Linear.cpp), over the blocks of a V2 model."""
 
     def __init__(self, v2):
-        self.v2, self.slots = v2, {}
+        self.v2, self.slots, self.scale = v2, {}, 1
         for name, module in v2.named_modules():
             if "transformer_blocks." not in name:
                 continue
@@ -45,7 +48,8 @@ class QuantizedFluxModel:
                 self.slots |= {f"{prefix}.{key}": (module, key) for key in ("lora_down", "lora_up")}
 
     def tensors(self):
-        return {key: getattr(*slot).detach() for key, slot in self.slots.items()}
+        tensors = {key: getattr(*slot).detach() for key, slot in self.slots.items()}
+        return tensors | {"scale": torch.tensor([[float(self.scale)]])}
 
     def loadDict(self, tensors, partial):
         for key in tensors.keys() & self.slots.keys():
@@ -61,7 +65,21 @@ class QuantizedFluxModel:
                 module.rank = tensor.shape[1]
 
     def setLoraScale(self, skipped, scale):
-        assert scale == 1
+        assert skipped == 32
+        self.scale = scale
+
+    @contextmanager
+    def scaled(self):
+        """For a forward: the kernels scale every tile of ranks past the first two, and AWQ's whole channel."""
+        ups = {m.proj_up: m.proj_up.data for m in self.v2.modules() if hasattr(m, "proj_up")}
+        for module in self.v2.modules():
+            module.lora_scale = self.scale
+        for parameter, up in ups.items():
+            parameter.data = up.clone()
+            parameter.data.view(len(up) // 16, -1)[:, 16 * 32 :] *= self.scale
+        yield
+        for parameter, up in ups.items():
+            parameter.data = up
 
     def isBF16(self):
         return True
@@ -89,10 +107,11 @@ class NunchakuFluxTransformerBlocks(nn.Module):
         self.m, self.dtype, self.device = engine, torch.bfloat16, "cpu"
 
     def forward(self, hidden_states, encoder_hidden_states, **shared):
-        for block in [*self.m.v2.transformer_blocks, *self.m.v2.single_transformer_blocks]:
-            encoder_hidden_states, hidden_states = block(
-                hidden_states=hidden_states, encoder_hidden_states=encoder_hidden_states, **shared
-            )
+        with self.m.scaled():
+            for block in [*self.m.v2.transformer_blocks, *self.m.v2.single_transformer_blocks]:
+                encoder_hidden_states, hidden_states = block(
+                    hidden_states=hidden_states, encoder_hidden_states=encoder_hidden_states, **shared
+                )
         return encoder_hidden_states, hidden_states
 
 

@@ -55,6 +55,7 @@ def flux(source):
     """The real Python class. Its C++ object is stood in for, by V2's blocks."""
     engine = flux_v1.QuantizedFluxModel(flux_v2(source))
 
+    @engine.scaled()
     def forward(image, text, temb, rotary_image, rotary_text, rotary_single, *_):
         for block in engine.v2.transformer_blocks:
             text, image = block(image, text, temb, (rotary_image, rotary_text))

@@ -59,11 +59,12 @@ def test_lora_on_every_block_linear(tmp_path, flavour):
     before, graft = state(model), attach(model)
     tensors, changes = lora(source)
     path = write(tmp_path / "a.safetensors", tensors)
+    graft.apply({write(tmp_path / "other.safetensors", lora(source, seed=500)[0]): 1})
     graft.apply({path: 0.3})
-    report = graft.apply({path: 1.0})
+    report = graft.apply({path: 1.25})
     assert {f"{row.name}.weight" for row in report.layers} == set(changes)
     assert not report.skipped and all(row.exact for row in report.layers)
-    assert_matches(architecture, model, source, changes)
+    assert_matches(architecture, model, source, changes, 1.25)
     graft.apply({})
     assert state(model) == before
 
@@ -195,6 +196,18 @@ def test_flux_v1_refuses_dora_by_name(tmp_path, flavour):
     with pytest.raises(AdapterError, match=r"dora\.safetensors.*NunchakuFluxTransformer2dModel"):
         graft.apply({write(tmp_path / "dora.safetensors", tensors): 1})
     assert state(model) == standing
+
+
+@pytest.mark.parametrize("flavour", named("flux v1"))
+def test_flux_v1_moves_between_one_strength_and_several(tmp_path, flavour):
+    """One strength is left to the kernels; several go into the factors."""
+    architecture, source, model = make(flavour)
+    (first, changes), (second, more) = lora(source), lora(source, [f"{T0}.ff.net.2"], seed=500)
+    first, second = write(tmp_path / "a.safetensors", first), write(tmp_path / "b.safetensors", second)
+    graft = attach(model)
+    for one, other in ((0.5, 0.5), (1.0, -2.0), (1.0, 2.0), (0.9, 0.9)):
+        graft.apply({first: one, second: other})
+        assert_matches(architecture, model, merged(source, more, other), changes, one)
 
 
 def test_flux_v1_recovers_from_a_failed_load(tmp_path, monkeypatch):

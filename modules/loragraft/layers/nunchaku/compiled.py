@@ -27,6 +27,8 @@ RENAMED = {
     "mlp_context_fc1": "ff_context.net.0.proj",
     "mlp_context_fc2": "ff_context.net.2",
 }
+OWN_RANKS = 32
+"""`set_lora_strength` scales every W4A4 rank past these, and every AWQ rank."""
 LAYERS_PER_LOAD = 64
 """Each load synchronises and writes two lines to the log, but all of its tensors are on the GPU at once."""
 ALREADY_PACKED = "transformer_blocks.mlp_fc"
@@ -111,11 +113,16 @@ class FluxLayer(CompiledLayer):
     def cost(self, terms: Sequence[Term]) -> float | None:
         return fold_cost(self.size, terms, self.free_ranks, gains=False)
 
-    def folded(self, folding: Folding, with_up: bool) -> dict[str, Tensor]:
+    @property
+    def follows_scale(self) -> bool:
+        """Whether the model's own strength would scale just the ranks that we add."""
+        return self.free_ranks == MAX_RANK - OWN_RANKS
+
+    def folded(self, folding: Folding, with_up: bool, at_one: bool) -> dict[str, Tensor]:
         """The tensors that replace the checkpoint's."""
         tensors, device, dtype = {}, self.device, self.dtype
         if folding.channels:
-            tensors["lora_down"] = self._widened("lora_down", folding.down(device, dtype))
+            tensors["lora_down"] = self._widened("lora_down", folding.down(device, dtype, at_one))
             if with_up:
                 tensors["lora_up"] = self._widened("lora_up", folding.up(device, dtype))
         if (change := folding.bias(device)) is not None:
@@ -133,6 +140,10 @@ class FluxLayer(CompiledLayer):
 class FluxModulation(FluxLayer):
     """AWQ. In C++ it has a low-rank channel of its own, empty and in plain order."""
 
+    @property
+    def follows_scale(self) -> bool:
+        return self.free_ranks == MAX_RANK
+
     def bias(self) -> Tensor | None:
         return names.without_ones(self.kept("bias").to(self.device, torch.float32))
 
@@ -149,6 +160,7 @@ class FluxModulation(FluxLayer):
 
 class FluxNorm(FluxLayer):
     quantized = False
+    follows_scale = False
 
     @property
     def takes_bias(self) -> bool:
@@ -170,7 +182,7 @@ class FluxNorm(FluxLayer):
     def cost(self, terms: Sequence[Term]) -> float:
         return 0.0
 
-    def folded(self, folding: Folding, with_up: bool) -> dict[str, Tensor]:
+    def folded(self, folding: Folding, with_up: bool, at_one: bool) -> dict[str, Tensor]:
         weight, stack = self.weight(), folding.stack
         for delta, slot in stack.deltas:
             for term in delta.terms:
@@ -199,54 +211,69 @@ class _Entry(Mount):
 
     def __init__(self, layer: FluxLayer, folding: Folding) -> None:
         self.layer, self.folding = layer, folding
-        self.group = _LOADERS.setdefault(layer.lineage[-1], _Loader())
+        self.scalable = folding.is_low_rank and layer.follows_scale
+        model = layer.lineage[-1]
+        self.group = _LOADERS.get(model) or _LOADERS.setdefault(model, _Loader(model))
 
     def install(self) -> None:
         self.group.stale[self.layer.name] = self.layer, True
-        self.group.entries[self.layer.name] = self.folding
-
-    def restrength(self) -> None:
-        self.group.stale.setdefault(self.layer.name, (self.layer, False))
+        self.group.entries[self.layer.name] = self
 
     def remove(self) -> None:
-        if self.group.entries.get(self.layer.name) is self.folding:
+        if self.group.entries.get(self.layer.name) is self:
             self.group.stale[self.layer.name] = self.layer, True
             del self.group.entries[self.layer.name]
 
 
 class _Loader:
-    """Brings one model's C++ blocks up to date with its entries."""
+    """Brings one model's C++ blocks up to date with its entries.
 
-    def __init__(self) -> None:
-        self.entries: dict[str, Folding] = {}
+    If all have one strength, they are loaded at strength 1 and the kernels scale them, so that changing it is free.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model: weakref.ref[Any] = weakref.ref(model)
+        self.entries: dict[str, _Entry] = {}
         self.stale: dict[str, tuple[FluxLayer, bool]] = {}  # with whether more than a strength has changed
-        self.changed: dict[str, set[str]] = {}  # the tensors that may not be the checkpoint's
+        self._changed: dict[str, set[str]] = {}  # the tensors that may not be the checkpoint's
+        self._at_one: bool | None = None  # how all entries that aren't stale were loaded
 
     def commit(self) -> None:
+        if (model := self._model()) is None:
+            return
+        common = self._common_strength()
+        at_one = common is not None
+        if not (at_one and self._at_one):
+            for name, entry in self.entries.items():
+                self.stale.setdefault(name, (entry.layer, False))
+        self._at_one = at_one
         while batch := list(islice(self.stale.values(), LAYERS_PER_LOAD)):
-            if all(module() is not None for module in batch[0][0].spot.lineage):  # or the model is being freed
-                self._load(batch)
+            self._load(model, batch, at_one)
             for layer, _ in batch:
                 del self.stale[layer.name]
+        model.set_lora_strength(1 if common is None else common)
 
-    def _load(self, batch: list[tuple[FluxLayer, bool]]) -> None:
-        tensors = {}
+    def _common_strength(self) -> float | None:
+        strengths = {strength for entry in self.entries.values() for strength in entry.folding.strengths()}
+        scalable = len(strengths) == 1 and all(entry.scalable for entry in self.entries.values())
+        return strengths.pop() if scalable else None
+
+    def _load(self, model: Any, batch: list[tuple[FluxLayer, bool]], at_one: bool) -> None:
+        tensors, dtype, device = {}, batch[0][0].dtype, batch[0][0].device
         for layer, anew in batch:
-            folding, changed = self.entries.get(layer.name), self.changed.setdefault(layer.name, set())
-            folded = {} if folding is None else layer.folded(folding, with_up=anew)
+            entry, changed = self.entries.get(layer.name), self._changed.setdefault(layer.name, set())
+            folded = {} if entry is None else layer.folded(entry.folding, anew, at_one)
             restored = {name: layer.kept(name) for name in changed - folded.keys()} if anew else {}
             changed.update(folded)
             for name, values in (restored | folded).items():
-                tensors[f"{layer.name}.{name}"] = values.detach().to(layer.dtype).contiguous()
-        blocks, model, device = batch[0][0].module, batch[0][0].lineage[-1], batch[0][0].device
+                tensors[f"{layer.name}.{name}"] = values.detach().to(dtype).contiguous()
         if device.type == "cuda":  # it copies on a stream of its own choice
             torch.cuda.synchronize(device)
         factors = {key: values for key, values in tensors.items() if values.ndim == 2}
         model.update_lora_params(factors | {ALREADY_PACKED: torch.empty(0, 0)})
+        # `update_lora_params` would take vectors for differences, under other names.
         if vectors := {key: values for key, values in tensors.items() if values.ndim == 1}:
-            blocks.m.loadDict(vectors, True)  # `update_lora_params` would take them for differences, by other names
-        if len(batch) == len(self.stale):
-            model.set_lora_strength(1)  # another user of this API may have left a strength on the ranks past 32
+            model.transformer_blocks[0].m.loadDict(vectors, True)
 
 
 _LOADERS: weakref.WeakKeyDictionary[nn.Module, _Loader] = weakref.WeakKeyDictionary()

@@ -40,22 +40,24 @@ class FoldMount(Mount):
 
     def __init__(self, layer: W4A4Layer, folding: Folding) -> None:
         self.layer, self.folding = layer, folding
+        self.place = Fold, layer
 
     def install(self) -> None:
-        if self.layer.spot.lineage[0]() is not None:
-            own = self.layer.tensors()
-            own.begin_fold(owner=id(self))
-            self._write(own, with_up=True)
-
-    def restrength(self) -> None:
-        if not self._is_on():
+        if self.layer.spot.lineage[0]() is None:
             return
         own = self.layer.tensors()
-        down = own.storage.sole_copy(f"{own.prefix}proj_down") if self.folding.is_low_rank else None
-        if down is None:
+        original = original_of(own.module)
+        if original is not None and not original.copies:
+            original.owner = id(self)
+            if self._overwrite(own, "proj_down") and self._overwrite(own, "proj_up"):
+                own.follow_rank()
+                return
+        own.begin_fold(owner=id(self))
+        self._write(own, with_up=True)
+
+    def restrength(self) -> None:
+        if self._is_on() and not self._overwrite(own := self.layer.tensors(), "proj_down"):
             self._write(own, with_up=False)
-        else:
-            packing.overwrite_last_ranks(down, self.folding.down(down.device, down.dtype))
 
     def remove(self) -> None:
         if self._is_on():
@@ -65,6 +67,17 @@ class FoldMount(Mount):
         module = self.layer.spot.lineage[0]()
         original = None if module is None else original_of(module)
         return original is not None and original.owner == id(self)
+
+    def _overwrite(self, own: Tensors, name: str) -> bool:
+        """The quick way, where a folded factor has room for just these ranks and no offloader has a copy of it."""
+        folding, factor = self.folding, own.storage.sole_copy(own.prefix + name)
+        if factor is None or not folding.is_low_rank or factor.shape[1] != self.layer.base_rank + folding.rank:
+            return False
+        if name == "proj_up":
+            packing.overwrite_last_ranks(factor, packing.up_tiles(folding.up(factor.device, factor.dtype)))
+        else:
+            packing.overwrite_last_ranks(factor, packing.down_tiles(folding.down(factor.device, factor.dtype)))
+        return True
 
     def _write(self, own: Tensors, with_up: bool) -> None:
         folding, device, dtype = self.folding, self.layer.device, self.layer.dtype

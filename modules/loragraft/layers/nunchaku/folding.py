@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from loragraft.deltas import Diagonal, LowRank, Relative, Term
+from loragraft.layers.nunchaku.packing import TILE
 from loragraft.routes.stack import Stack
 
 MAX_RANK = 1024
@@ -42,6 +43,7 @@ class Folding:
         terms = [(term, slot) for delta, slot in stack.deltas for term in delta.terms]
         self.gains = [(term, slot) for term, slot in terms if isinstance(term, Relative)]
         self.channels = [(term, slot) for term, slot in terms if isinstance(term, LowRank) and term.rank]
+        self.rank = -(-sum(term.rank for term, _ in self.channels) // TILE) * TILE
         self.is_low_rank = bool(self.channels) and not self.gains and not stack.biases
 
     def up(self, device: torch.device, dtype: torch.dtype) -> Tensor:
@@ -49,13 +51,16 @@ class Folding:
         factors = [_scaled(term.up.to(device), _share_of_up(term.scale, dtype), dtype) for term, _ in self.channels]
         return _cat(factors, 1)
 
-    def down(self, device: torch.device, dtype: torch.dtype) -> Tensor:
-        """(rank, in)."""
+    def down(self, device: torch.device, dtype: torch.dtype, at_one: bool = False) -> Tensor:
+        """(rank, in); `at_one` leaves the strengths out."""
         factors = []
         for term, slot in self.channels:
-            scale = term.scale / _share_of_up(term.scale, dtype) * self._strength(slot)
+            scale = term.scale / _share_of_up(term.scale, dtype) * (1 if at_one else self._strength(slot))
             factors.append(_scaled(term.down.to(device), scale, dtype))
         return _cat(factors, 0)
+
+    def strengths(self) -> set[float]:
+        return {self._strength(slot) for _, slot in self.stack.deltas}
 
     def gain(self, side: str, device: torch.device) -> Tensor | None:
         """What the base weight's rows ("left") or columns ("right") are multiplied by, in float32."""

@@ -45,33 +45,32 @@ def unpack_vector(packed: Tensor) -> Tensor:
     return _VECTOR.unpack(packed).flatten()
 
 
+def up_tiles(up: Tensor) -> Tensor:
+    """(out, rank) in stored order, as a view if the rank is whole tiles, else padded with zeros."""
+    if spare := -up.shape[1] % TILE:
+        up = torch.nn.functional.pad(up, (0, spare))
+    return _up(*up.shape).pack(up)
+
+
 def pack_up(up: Tensor) -> Tensor:
-    """(out, rank) to `proj_up`, (out, rank), the rank padded with zeros to whole tiles."""
-    rows, rank = up.shape
-    if rank % TILE:
-        up = torch.nn.functional.pad(up, (0, -rank % TILE))
-    return _up(*up.shape).pack(up).contiguous().view(rows, -1)
+    """(out, rank) to `proj_up`, (out, padded rank)."""
+    return up_tiles(up).contiguous().view(up.shape[0], -1)
 
 
 def unpack_up(packed: Tensor) -> Tensor:
     return _up(*packed.shape).unpack(packed).reshape(packed.shape)
 
 
-def _down_tiles(down: Tensor) -> Tensor:
-    if spare := -len(down) % TILE:
+def down_tiles(down: Tensor) -> Tensor:
+    """(rank, in), likewise."""
+    if spare := -down.shape[0] % TILE:
         down = torch.nn.functional.pad(down, (0, 0, 0, spare))
     return _down(*down.shape).pack(down)
 
 
 def pack_down(down: Tensor) -> Tensor:
-    """(rank, in) to `proj_down`, (in, rank), the rank padded with zeros to whole tiles."""
-    return _down_tiles(down).contiguous().view(down.shape[1], -1)
-
-
-def overwrite_last_ranks(packed: Tensor, down: Tensor) -> None:
-    """Replace, in place, the factor that was joined to a `proj_down` last."""
-    tiles = _down_tiles(down)
-    packed.view(len(tiles), -1, *tiles.shape[2:])[:, -tiles.shape[1] :].copy_(tiles)
+    """(rank, in) to `proj_down`, (in, padded rank)."""
+    return down_tiles(down).contiguous().view(down.shape[1], -1)
 
 
 def unpack_down(packed: Tensor) -> Tensor:
@@ -84,6 +83,12 @@ def join(factors: Sequence[Tensor]) -> Tensor:
     size = factors[0].shape[0]
     strips = [factor.reshape(size // TILE, TILE * factor.shape[1]) for factor in factors]
     return torch.cat(strips, dim=1).view(size, -1)
+
+
+def overwrite_last_ranks(factor: Tensor, tiles: Tensor) -> None:
+    """Replace, in place, the factor that `join` was given last."""
+    strips, count, *tile = tiles.shape
+    factor.view(strips, -1, *tile)[:, -count:].copy_(tiles)
 
 
 def first_ranks(factor: Tensor, rank: int) -> Tensor:

@@ -96,7 +96,10 @@ class Tensors:
             self.storage.add(key, sibling=f"{self.prefix}smooth_factor")
         self.storage.write(key, values)
         if name == "proj_down":
-            _set_rank(self.module, values.shape[1])
+            self.follow_rank()
+
+    def follow_rank(self) -> None:
+        _set_rank(self.module, self._rank("proj_down"))
 
     def unfold(self) -> None:
         """Put the layer back, from any state that an interrupt may have left."""
