@@ -52,3 +52,15 @@ def test_sums_from_several_devices_are_merged():
             model.to(device)(x.to(device))
     assert error(second_moment(statistic(graft, "")), true_moment(*inputs)) < 0.01
     assert attach(model).calibrator.fingerprint == graft.calibrator.fingerprint
+
+
+def test_a_model_compiled_to_cuda_graphs_calibrates():
+    torch.compiler.reset()
+    model, inputs = seeded(Denoiser).cuda(), [correlated(40, seed=seed).cuda() for seed in range(48)]
+    compiled = torch.compile(model, mode="reduce-overhead", fullgraph=True)
+    graft = attach(compiled)
+    with torch.no_grad():
+        for x in inputs:
+            compiled(x)
+    assert statistic(graft, "k").tokens == 48 * 40 and not is_watched(model)
+    assert error(second_moment(statistic(graft, "k")), true_moment(*inputs).cpu()) < 0.02

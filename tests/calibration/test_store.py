@@ -259,4 +259,4 @@ def test_flux_fits_the_file_and_the_gpu(tmp_path):
     shared = 19 * (8 * 3072 + 2 * 12288) + 38 * (2 * 3072 + 15360) + 64 + 4096 + 2 * 256 + 768 + 5 * 3072
     unshared = shared + (19 * 4 + 38 * 3) * 3072 + 24 * (6 * 4096 + 10240) + 12 * (5 * 768 + 3072)
     assert graft.calibrator.status().bytes / 3072 * unshared <= 250e6
-    assert 4 * sums_length(shared, True) <= DEVICE_BYTES <= 470e6
+    assert 4 * sums_length(shared - 76 * 3072, True) <= DEVICE_BYTES <= 450e6  # modulation is summed on the host

@@ -6,7 +6,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor
 from loragraft.calibration import schedule, sketch
 from loragraft.calibration.record import layer_key
 from loragraft.calibration.statistic import Statistic
-from loragraft.calibration.sums import Sums
+from loragraft.calibration.sums import CPU, Sums, Transfer
 from loragraft.calibration.tap import Tap, view_of
 from loragraft.calibration.watch import watch_input, watch_timestep
 
@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from loragraft.layers.discovery import Model
 
 log = logging.getLogger("loragraft")
-FEW_ROWS, HELD_ROWS = 4, 24
-"""Inputs of a few rows, as to modulation layers, are all needed. They are copied, and summed many calls at a time."""
+FEW_ROWS, HELD_ROWS = 4, 48
+"""Inputs of a few rows, as to modulation layers, are all needed. They are only copied, and summed on the host."""
 SURVEY_CALLS = 2
 """An automatic capture finds out in so many calls which layers share an input."""
 MOST_VALUES = 2**27
@@ -109,9 +109,9 @@ class Capture:
                 keys.setdefault(tap.leader or tap, []).append(tap.key)
                 if tap.held:
                     with self._guarded(tap, tap.held[0].device):
-                        self._add(tap, *tap.release())
-            totals = self._sums.snapshot()
-        return partial(_statistics, totals, keys, self.sketched)
+                        tap.send()
+            totals, sent = self._sums.snapshot(), {tap: tuple(tap.sent) for tap in self._taps if tap.sent}
+        return partial(_statistics, totals, sent, keys, self.sketched)
 
     def _see(self, tap: Tap, x: Tensor, compiled: bool) -> None:
         """It runs on every call of every layer, and most calls are only counted."""
@@ -146,13 +146,14 @@ class Capture:
     def _visit(self, tap: Tap, x: Tensor, clock: schedule.Clock | None, turn: int) -> None:
         if not x.is_floating_point() or x.is_meta or x.is_nested or not x.ndim or not (count := tap.reader.count(x)):
             return
+        self.accelerated |= not x.is_cpu
         if self._on_forward is None:
             limit = max(1, MOST_VALUES // tap.width)
         elif tap.calls > (schedule.FORWARDS if clock is None else schedule.LONGEST):
             return
         elif clock is None:  # a text encoder may run only once
             limit = schedule.TOKENS // schedule.FORWARDS * 3 // 4
-        elif count <= FEW_ROWS and tap.shareable and x.shape[-1] == tap.width and self._sums.has_room(x.device):
+        elif count <= FEW_ROWS and tap.shareable and x.shape[-1] == tap.width:
             self._hold(tap, x, count)
             return
         else:
@@ -160,22 +161,20 @@ class Capture:
             if not schedule.is_visit(turn, tap.share):
                 return
         with self._guarded(tap, x.device):
-            self._add(tap, tap.rows(x.detach() if x.requires_grad else x, -(-count // limit), turn))
+            rows = tap.rows(x.detach() if x.requires_grad else x, -(-count // limit), turn)
+            self._sums.add(tap, self._measure(rows), often=clock is not None)
 
     def _hold(self, tap: Tap, x: Tensor, count: int) -> None:
-        if tap.held and (len(tap.held) * count >= HELD_ROWS or _layout(tap.held[0]) != _layout(x)):
-            with self._guarded(tap, x.device):
-                self._add(tap, *tap.release())
         try:
+            if tap.held and _layout(tap.held[0]) != _layout(x):
+                tap.send()
             tap.hold(x)
+            if len(tap.held) * count >= HELD_ROWS or not self._sums.has_room(x.device):
+                tap.send()
         except torch.OutOfMemoryError:
             self._vacate(x.device)
 
-    def _add(self, tap: Tap, rows: Tensor, count: Tensor | None = None) -> None:
-        self.accelerated |= not rows.is_cpu
-        self._sums.add(tap, self._measure(rows, count), tap.component in self._clocks)
-
-    def _measure(self, rows: Tensor, count: Tensor | None) -> Tensor:
+    def _measure(self, rows: Tensor) -> Tensor:
         width, device, dtype = place = rows.shape[1], rows.device, sketch.working_dtype(rows)
         if (meter := self._meters.get(place)) is None:
             if self.sketched and (width, dtype) not in self._probes:
@@ -183,7 +182,7 @@ class Capture:
             meter = sketch.Meter(self._probes.get((width, dtype)), width, device)
             if self._sums.has_room(device):
                 self._meters[place] = meter
-        return meter.measure(rows if rows.dtype == dtype else rows.to(dtype), count)
+        return meter.measure(rows if rows.dtype == dtype else rows.to(dtype))
 
     def _warm_up(self, layers: Iterable[Layer]) -> None:
         """CUDA loads each kernel on its first use, which would stall the first step for a quarter of a second."""
@@ -193,8 +192,9 @@ class Capture:
                 with self._guarded(tap, device):
                     blank = torch.zeros(schedule.pace(4096, True)[1], tap.width, device=device, dtype=layer.dtype)
                     tap.held = [blank[:1].clone()] * HELD_ROWS
-                    for rows, count in ((blank, None), (blank[::3], None), tap.release()):
-                        (sums := self._measure(rows, count)).add_(sums)
+                    tap.send()
+                    for rows in (blank, blank[::3]):
+                        (sums := self._measure(rows)).add_(sums)
         # Room is asked for again when the model runs: an offloaded one isn't on its device yet.
         self._sums, self._meters = Sums(), {}
 
@@ -230,13 +230,29 @@ def _layout(x: Tensor) -> tuple[object, ...]:
 
 
 def _statistics(
-    totals: Iterator[tuple[Tap, Tensor]], keys: Mapping[Tap, list[str]], sketched: bool
+    totals: Iterator[tuple[Tap, Tensor]],
+    sent: dict[Tap, tuple[Transfer, ...]],
+    keys: Mapping[Tap, list[str]],
+    sketched: bool,
 ) -> dict[str, Statistic]:
     statistics: dict[str, Statistic] = {}
-    probes: dict[int, Tensor] = {}
-    for tap, sums in totals:
-        if sketched and tap.width not in probes:
-            probes[tap.width] = sketch.probes(tap.width)
-        if (statistic := sketch.summarize(sums, tap.width, tap.samples, probes.get(tap.width))) is not None:
+    probes = cache(lambda width: sketch.probes(width) if sketched else None)
+
+    def note(tap: Tap, parts: list[Tensor]) -> None:
+        if tap in sent:
+            meter = sketch.Meter(probes(tap.width), tap.width, CPU)
+            parts += [meter.measure(_finite_rows(transfer.wait())) for transfer in sent.pop(tap)]
+        statistic = sketch.summarize(sum(parts[1:], parts[0]), tap.width, tap.samples, probes(tap.width))
+        if statistic is not None:
             statistics.update(dict.fromkeys(keys[tap], statistic))
+
+    for tap, sums in totals:
+        note(tap, [sums])
+    for tap in list(sent):
+        note(tap, [])
     return statistics
+
+
+def _finite_rows(calls: Tensor) -> Tensor:
+    calls = calls.float()
+    return calls[calls.square().sum((1, 2)).isfinite()].flatten(0, 1)

@@ -53,17 +53,11 @@ class Meter:
         self._sketch = self._sums[: -width - 1].view(-1, width)
         self._squares, self._count = self._sums[-width - 1 : -1], self._sums[-1]
         self._zero = self._sums.new_zeros(())
-        self._counted: int | None = None
+        self._counted = -1
 
-    def measure(self, rows: Tensor, count: Tensor | None = None) -> Tensor:
-        """The sums of `rows` (n, width), or zeros if any is NaN or Inf. Nothing here waits for the device.
-
-        `count` is the number of rows that aren't padding.
-        """
-        if count is not None:
-            self._counted = None
-            self._count.copy_(count)
-        elif self._counted != rows.shape[0]:
+    def measure(self, rows: Tensor) -> Tensor:
+        """The sums of `rows` (n, width), or zeros if any is NaN or Inf. Nothing here waits for the device."""
+        if self._counted != rows.shape[0]:
             self._count.fill_(rows.shape[0])
             self._counted = rows.shape[0]
         torch.linalg.vector_norm(rows, dim=0, dtype=torch.float32, out=self._squares).square_()

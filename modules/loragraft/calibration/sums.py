@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 K = TypeVar("K", bound=Hashable)
-DEVICE_BYTES = 464_000_000
-"""The most that sums take on one GPU. FLUX.1's transformer just fits."""
+DEVICE_BYTES = 430_000_000
+"""The most that sums take on one GPU. FLUX.1's transformer needs 400 MB."""
 SPARE_BYTES = 2 * 2**30
 """With less than this free, a GPU holds no sums."""
 CPU = torch.device("cpu")

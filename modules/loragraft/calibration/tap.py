@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from loragraft.calibration.rows import Patches, Tokens
+from loragraft.calibration.sums import Transfer
 from loragraft.layers.view import InputView
 
 if TYPE_CHECKING:
@@ -40,6 +41,7 @@ class Tap:
         self.share = 1.0  # of its calls that are looked at
         self.leader: Tap | None = None
         self.held: list[Tensor] = []
+        self.sent: list[Transfer] = []
         self._last: tuple[weakref.ref[Tensor], int] | None = None
 
     def rows(self, x: Tensor, stride: int, phase: int) -> Tensor:
@@ -63,11 +65,10 @@ class Tap:
         self.held.append(x.detach().clone() if x.requires_grad else x.clone())
         self.samples += self.reader.items(x)
 
-    def release(self) -> tuple[Tensor, Tensor]:
-        """The held calls' rows and their number, with the calls that hold NaN or Inf zeroed and not counted."""
-        calls, self.held = torch.stack(self.held).reshape(len(self.held), -1, self.width), []
-        finite = torch.linalg.vector_norm(calls, dim=(1, 2), dtype=torch.float32) < torch.inf
-        return calls.masked_fill_(~finite[:, None, None], 0).flatten(0, 1), finite.sum() * calls.shape[1]
+    def send(self) -> None:
+        """Start the held calls on their way to the host, as (calls, rows, width)."""
+        calls, self.held = torch.stack(self.held), []
+        self.sent.append(Transfer(calls.reshape(calls.shape[0], -1, self.width)))
 
 
 def _version(x: Tensor) -> int:
