@@ -19,6 +19,7 @@ def write_adapters(folder):
     # July's SD.Next matches only this spelling on FLUX.
     native = {key.replace("lora_A", "lora_down").replace("lora_B", "lora_up"): value for key, value in gold.items()}
     save_file(native, folder / "native.safetensors")
+    save_file(gold, folder / "triggered.safetensors", {"ss_tag_frequency": '{"gilded": 9}'})
     save_file(native, folder / "distilled.safetensors", {"pdd_num_steps": "4"})
     save_file({key: value for key, value in gold.items() if "single_" in key}, folder / "singles.safetensors")
     stray = {f"{HOSTILE}\nERROR forged.lora_{side}.weight": torch.ones(4, 4) for side in "AB"}

@@ -79,7 +79,7 @@ class WebUI:
         self.process = None
         shutil.copytree(demo.MODEL, data / "models" / "Diffusers" / "tiny-flux")
         shutil.copytree(demo.ADAPTERS, self.loras)
-        shutil.copytree(HERE / "probe", data / "extensions" / "a-probe")
+        shutil.copytree(HERE / "probe", data / "extensions" / "probe")
 
     def install(self):
         target = self.data / "extensions" / "loragraft"

@@ -4,7 +4,7 @@ import pytest
 
 from tests.webui.harness import WebUI, wait_for
 
-FOLDED = {"loragraft_mode": "svd", "loragraft_route": "fold", "loragraft_rank": 8}
+FOLDED = {"loragraft_mode": "svd", "loragraft_route": "fold", "loragraft_rank": 64}
 UNSEEN = ["rocket", "red apple", "dog face", "fire"]
 
 
@@ -47,8 +47,9 @@ def test_the_whole_story(spoiled):
 
 
 def test_a_calibration_never_takes_effect_within_an_image(spoiled):
-    tags, settings = "<lora:glow:1@0,0.5@1>", FOLDED | {"loragraft_capture": True}
-    uncalibrated = spoiled.picture(tags, settings=FOLDED, steps=20)
+    tags, squeezed = "<lora:singles:1@0,0.5@1>", {"loragraft_mode": "svd", "loragraft_rank": 4}
+    settings = squeezed | {"loragraft_capture": True}
+    uncalibrated = spoiled.picture(tags, settings=squeezed, steps=20)
     for _ in range(8):
         picture = spoiled.picture(tags, settings=settings, steps=20)
         if "loragraft calibration id" in picture.fields:
@@ -73,11 +74,13 @@ def test_offload(spoiled, mode):
 
 def test_an_unloaded_model_is_freed(spoiled):
     spoiled.picture("<lora:gold:1@0,0@1><lora:glow:1>", settings={"loragraft_capture": True})
-    assert spoiled.probe("living_denoisers") == 1
+    assert spoiled.probe("living_denoisers") == spoiled.probe("living_grafts") == 1
     spoiled.post("unload-checkpoint")
     status = spoiled.get("loragraft/status")
     assert (status["layers"], status["calibration"]) == ([], None) and "No model" in status["message"]
     assert spoiled.call("GET", "loragraft/inspect?name=gold").status_code == 409
+    assert spoiled.probe("living_grafts") == 0
+    spoiled.probe("drop_the_webuis_references")
     assert spoiled.probe("living_denoisers") == 0
 
 

@@ -32,13 +32,13 @@ def test_every_image_has_the_adapter_exactly_once(webui):  # U09
 def test_the_webuis_books_are_kept(webui):
     logged = len(webui.log())
     settings = {"lora_add_hashes_to_infotext": True, "lora_apply_tags": 1}
-    fields = webui.picture("<lora:gold:0.5><lora:glow:0.5>", settings=settings).fields
-    assert webui.get("loaded-loras") == ["gold", "glow"]
-    assert fields["LoRA networks"] == "gold, glow"
+    fields = webui.picture("<lora:triggered:0.5><lora:glow:0.5>", settings=settings).fields
+    assert webui.get("loaded-loras") == ["triggered", "glow"]
+    assert fields["LoRA networks"] == "triggered, glow"
     assert [len(each) for each in fields["LoRA hashes"].split(", ")] == [8, 8]
-    assert "LoRA tags" in fields
+    assert fields["LoRA tags"] == "gilded"
     (line,) = [line for line in webui.log()[logged:].splitlines() if "loragraft:" in line]
-    assert "'gold.safetensors': 40 layers" in line and "exact" in line and "'glow.safetensors'" in line
+    assert "'triggered.safetensors': 40 layers" in line and "exact" in line and "'glow.safetensors'" in line
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ def _start() -> None:
         from modules import extra_networks
 
         network = Network(builtin.find())
+        network.session.release_on_unload()
     except (ImportError, AttributeError, TypeError) as error:
         notices.warn(
             f"standing down, as this WebUI differs from those it knows: {error}. "

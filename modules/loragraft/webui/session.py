@@ -1,7 +1,8 @@
-"""The WebUI's current model and our graft on it. Both are held weakly: the WebUI unloads without telling."""
+"""The WebUI's current model and our graft on it. Both are held weakly: the WebUI swaps parts without telling."""
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections import Counter
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from loragraft.settings import Settings
-from modules import devices, shared
+from modules import devices, sd_models, shared
 
 if TYPE_CHECKING:
     from loragraft.hosting.graft import Graft
@@ -98,7 +99,20 @@ class Session:
             if not attached:
                 self.release()
 
+    def release_on_unload(self) -> None:
+        """An unloaded pipeline lingers on the `meta` device, and would keep our adapters in GPU memory."""
+        unload = sd_models.unload_model_weights
+
+        @functools.wraps(unload)
+        def release_and_unload(op: str = "model", *args: Any, **kwargs: Any) -> Any:
+            if op != "refiner":
+                self.release()
+            return unload(op, *args, **kwargs)
+
+        sd_models.unload_model_weights = release_and_unload
+
     def release(self) -> None:
-        if self._graft is not None and (graft := self._graft()) is not None:
-            graft.detach()
+        graft = None if self._graft is None else self._graft()
         self._graft = None
+        if graft is not None:
+            graft.detach()

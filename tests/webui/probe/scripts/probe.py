@@ -10,6 +10,13 @@ import torch
 
 from modules import call_queue, extra_networks, script_callbacks, shared
 
+LINGERING = [
+    ("modules.processing_diffusers", "orig_pipeline"),
+    ("modules.processing_diffusers", "last_p"),
+    ("modules.processing_callbacks", "p"),
+    ("modules.prompt_parser_diffusers", "embedder"),
+    ("modules.sd_models", "unloaded"),
+]
 denoisers = []
 strengths = []
 
@@ -35,6 +42,18 @@ def traces():
 def living_denoisers():
     gc.collect()
     return sum(denoiser() is not None for denoiser in denoisers)
+
+
+def living_grafts():
+    gc.collect()
+    return sum(type(each).__name__ == "Graft" for each in gc.get_objects())
+
+
+def drop_the_webuis_references():
+    """SD.Next keeps an unloaded pipeline, moved to `meta`, until its next generation."""
+    for module, name in LINGERING:
+        if module in sys.modules:
+            setattr(sys.modules[module], name, None)
 
 
 def interrupt_next_generation():

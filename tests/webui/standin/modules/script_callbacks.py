@@ -7,7 +7,7 @@ callbacks = defaultdict(list)
 
 def fire(event, *args):
     results = []
-    for callback in callbacks[event]:
+    for callback in callbacks[event][:: -1 if event == "before_ui" else 1]:
         try:
             results.append(callback(*args))
         except Exception:

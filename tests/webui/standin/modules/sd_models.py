@@ -6,8 +6,12 @@ from modules.lora import lora_common
 
 from modules import prompt_parser_diffusers, script_callbacks, sd_checkpoint, sd_hijack_te, shared
 
+unloaded = None
 
-def unload_model_weights():
+
+def unload_model_weights(op="model"):
+    global unloaded
+    unloaded = shared.sd_model  # the object lingers, so nothing that waits for its end hears of this
     shared.sd_model, shared.sd_loaded = None, False
     lora_common.loaded_networks.clear()
     prompt_parser_diffusers.cache.clear()

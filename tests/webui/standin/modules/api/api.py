@@ -53,7 +53,7 @@ class Api:
         self.add_api_route("/sdapi/v1/options", lambda: shared.opts.data, methods=["GET"])
         self.add_api_route("/sdapi/v1/interrupt", shared.state.interrupt, methods=["POST"])
         self.add_api_route("/sdapi/v1/reload-checkpoint", sd_models.reload_model_weights, methods=["POST"])
-        self.add_api_route("/sdapi/v1/unload-checkpoint", sd_models.unload_model_weights, methods=["POST"])
+        self.add_api_route("/sdapi/v1/unload-checkpoint", lambda: sd_models.unload_model_weights(), methods=["POST"])
         self.add_api_route("/sdapi/v1/refresh-loras", lora_load.list_available_networks, methods=["POST"])
         self.add_api_route("/sdapi/v1/loaded-loras", lambda: [net.name for net in lora_common.loaded_networks])
 

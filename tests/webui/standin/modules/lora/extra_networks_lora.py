@@ -1,5 +1,6 @@
 """The WebUI's own LoRA support, which changes the weights until it is called with an empty list."""
 
+import json
 import re
 
 import numpy as np
@@ -53,7 +54,8 @@ def infotext(p):
 
 def prompt(p):
     if shared.opts.lora_apply_tags:
-        p.extra_generation_params["LoRA tags"] = ", ".join(net.name for net in lora_common.loaded_networks)
+        counts = [net.network_on_disk.metadata.get("ss_tag_frequency", "{}") for net in lora_common.loaded_networks]
+        p.extra_generation_params["LoRA tags"] = ", ".join(word for text in counts for word in json.loads(text))
 
 
 class ExtraNetworkLora:
