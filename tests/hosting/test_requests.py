@@ -7,6 +7,7 @@ import os
 import pytest
 import torch
 from diffusers import FluxTransformer2DModel
+from safetensors.torch import load_file, save_file
 
 import loragraft
 from loragraft import AdapterError, Settings, Use
@@ -118,6 +119,7 @@ def test_a_file_replaced_under_its_name_size_and_date_is_read_again(model, lora)
 
 def test_inspect_foresees_the_report_on_a_meta_model(lora, lokr):
     real = tiny_flux(None)
+    save_file(load_file(lokr) | {"lycoris_transformer_blocks_0_attn_to_q.diff_b": torch.ones(128)}, lokr)
     with torch.device("meta"):
         empty = FluxTransformer2DModel.from_config(real.config)
     for path, options in ((lora, {}), (lokr, {}), (lokr, {"mode": "svd", "rank": 8})):

@@ -30,8 +30,10 @@ class Mounted:
 
     def replace(self, old: Mounted) -> None:
         """Take `old` off and go on. It is safe in any state, so `old.replace(self)` undoes a part of it too."""
+        taken_over = {mount.place for mount in self.mounts} - {None}
         for mount in reversed(old.mounts):
-            mount.remove()
+            if mount.place not in taken_over:
+                mount.remove()
         for mount in self.mounts:
             mount.install()
         _commit((*old.mounts, *self.mounts))

@@ -31,7 +31,8 @@ class Planner:
         return None if found is None else found[1]
 
     def carries(self, term: Term) -> bool:
-        return self._cheapest(self.routes, [self._placed(term)]) is not None
+        placed = [self._placed(term)]  # the routes that are quickest to ask come last
+        return any(route.cost(self.layer, placed) is not None for route in reversed(self.routes))
 
     def prefers(self, term: Term) -> bool:
         """Whether the route that a compressed adapter would take also carries this term."""

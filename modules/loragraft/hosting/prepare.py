@@ -56,7 +56,7 @@ class Piece:
         return sum(term.max_rank for term in terms)
 
     def with_result(self, result: Compressed) -> Piece:
-        biases = [bias.to("cpu") for bias in (self.delta.bias, result.bias) if bias is not None]
+        biases = [_resting(bias) for bias in (self.delta.bias, result.bias) if bias is not None]
         terms = (*self.delta.terms, *_at_rest(result.terms, self.layer))
         return replace(
             self,

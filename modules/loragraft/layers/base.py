@@ -7,6 +7,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, ClassVar
 
 import torch
@@ -134,7 +135,10 @@ class Layer(ABC):
     def device(self) -> torch.device:
         """Where it runs, which need not be where it rests."""
         device = self.spot.device or offload.execution_device(self.lineage)
-        return device or next((tensor.device for tensor in self._tensors(self.module)), torch.device("cpu"))
+        if device is not None:
+            return device
+        tensors = chain(self.module._parameters.values(), self.module._buffers.values())
+        return next((tensor.device for tensor in tensors if tensor is not None), torch.device("cpu"))
 
     @property
     def dtype(self) -> torch.dtype:

@@ -140,13 +140,10 @@ def _walk(module: nn.Module, spot: Spot, seen: dict[int, str], aliases: list[tup
 
 def _structure(roots: Mapping[str, nn.Module]) -> list[object]:
     """Quantizing replaces a module, its class or its weight's class. Every request checks this, so it is kept quick."""
-    found: list[object] = []
-    pending: list[nn.Module | None] = list(roots.values())
-    seen = {id(None)}
-    for module in pending:
-        if id(module) not in seen:
+    modules, seen = list(roots.values()), set()
+    for module in modules:
+        if (children := module._modules) and id(module) not in seen:
             seen.add(id(module))
-            state = vars(module)
-            found += (weakref.ref(module), type(module), type(state["_parameters"].get("weight")))
-            pending += state["_modules"].values()
-    return found
+            modules += [child for child in children.values() if child is not None]
+    weights = [type(module._parameters.get("weight")) for module in modules]
+    return [*map(weakref.ref, modules), *map(type, modules), *weights]

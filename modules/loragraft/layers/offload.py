@@ -13,6 +13,8 @@ from torch import Tensor, nn
 def execution_device(lineage: Sequence[nn.Module]) -> torch.device | None:
     """Where the nearest offload hook runs a module. `lineage` is the module, then its ancestors."""
     for module in lineage:
+        if "_hf_hook" not in (state := vars(module)) and "_diffusers_hook" not in state:
+            continue
         for hook in accelerate_hooks(module):
             if (device := getattr(hook, "execution_device", None)) is not None:
                 return torch.device(device)

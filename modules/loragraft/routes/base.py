@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Protocol
 
 from loragraft.deltas import Term
@@ -24,6 +24,8 @@ class Mount(ABC):
     """A stack, ready to go on its layer. `install` and `remove` can be called in any state; only `install` may fail."""
 
     group: Group | None = None
+    place: Hashable = None
+    """Mounts with one place take it over from each other in `install`, so the old one need not be removed first."""
     bakes_strength = False
     """True if strengths are multiplied into tensors, so that `restrength` has work to do."""
 

@@ -21,6 +21,7 @@ class Strengths:
         self._size = 0
         self._layout: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
         self._buffers: dict[torch.device, Tensor] = {}
+        self._nothing: dict[torch.device, Tensor] = {}
         self._host = torch.empty(0)
 
     def reserve(self, runs: Sequence[tuple[int, float, int]], size: int = 0) -> slice:
@@ -46,4 +47,5 @@ class Strengths:
         """Float32 entries that follow every later `set`."""
         if device not in self._buffers:
             self._buffers[device] = self._host.to(device, copy=True)
-        return self._buffers[device][span].detach()
+            self._nothing[device] = torch.empty(0, device=device)
+        return self._buffers[device][span].detach() if span.stop > span.start else self._nothing[device]
