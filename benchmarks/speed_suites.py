@@ -104,7 +104,7 @@ class Suites:
         report = self.attach(models["loragraft"]).apply(files)
         self.attach(models["branch"], route="branch", mode="exact").apply(files)
         if request.family == "lora":
-            joined = self.write(bare, "lora", request.size * request.count)
+            joined = self.write(bare, "lora", request.size * request.count) if len(files) > 1 else next(iter(files))
             models["channel"] = with_channel(twin(bare), joined)
             models["peft"] = with_peft(twin(bare), request.size, request.count)
         routes = Counter(row.route + ("" if row.exact else " (compressed)") for row in report.layers)

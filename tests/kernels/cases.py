@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from unittest.mock import patch
 
 import torch
-from sdnq import SDNQConfig, sdnq_post_load_quant
+from sdnq import SDNQConfig, apply_sdnq_to_module
 
 from loragraft.deltas import Delta, Diagonal, Hadamard, Kronecker, LowRank, Relative, Term
 from loragraft.layers.discovery import Model
@@ -33,7 +33,7 @@ class Case:
             linear = torch.nn.Linear(columns, rows, bias=bias, device=DEVICE, dtype=dtype).requires_grad_(False)
             options = {"minimum_allowed_numel": 1, "minimum_allowed_channel_size": 1} | options
             config = SDNQConfig(weights_dtype=weights_dtype, **options)
-            self.model = sdnq_post_load_quant(torch.nn.ModuleDict({name: linear}), quantization_config=config)
+            self.model, _ = apply_sdnq_to_module(torch.nn.ModuleDict({name: linear}), config)
         self.module = self.model[name]
         (self.layer,) = (layer for layer in Model(roots={"": self.model}).layers if layer.kind == "sdnq")
         self.base = self.layer.weight().double()

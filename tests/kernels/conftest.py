@@ -16,7 +16,7 @@ def kernels(monkeypatch):
     if torch.cuda.is_available():
         import triton
 
-        # SDNQ's own int8 kernel needs one. It counts on its compiled dequantizer, which these tests turn off, to set it.
+        # SDNQ's own int8 kernel needs one, and counts on its compiled dequantizer (off in tests) to set it.
         triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device="cuda"))
     else:
         monkeypatch.setattr(devices, "has_matrix_units", lambda device: device.type == "cpu")

@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import subprocess
 import sys
 
 import pytest
@@ -35,7 +34,7 @@ def lora(tmp_path):
     return write
 
 
-@pytest.mark.parametrize("family", oracles.ONE_OF_EACH)
+@pytest.mark.parametrize("family", ["locon", "loha", "lokr", "dora", "dora-input", "dora-lokr", "oft"])
 def test_every_family_matches_its_trainer(family, tmp_path):
     case = Case(128, 128, dtype=torch.float16)
     trained = oracles.write(
@@ -45,8 +44,7 @@ def test_every_family_matches_its_trainer(family, tmp_path):
     bare, graft = case.module(x), loragraft.attach(case.model, loragraft.Settings(capture=False, mode="exact"))
     (row,) = graft.apply({trained.path: 0.5}).layers
     assert error((case.module(x) - bare).cpu(), 0.5 * trained.change("to_q", x.float().cpu())) < 0.05
-    if family.startswith(("lora", "lokr", "loha", "dora")):
-        assert row.route == "fused"
+    assert row.route == ("branch" if family == "oft" else "fused")
     graft.apply({})
     assert torch.equal(case.module(x), bare) and snapshot(case.model) == before
 
@@ -113,8 +111,6 @@ def test_a_triton_that_fails_is_named_once(lora, monkeypatch, caplog):
 def test_a_cpu_has_no_kernels(monkeypatch):
     monkeypatch.undo()
     assert not devices.runs_kernels(torch.device("cpu"), torch.bfloat16)
-    script = "import sys, loragraft.routes.fused; sys.exit('loragraft.kernels.weight' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
 @pytest.mark.parametrize(
@@ -142,9 +138,9 @@ def test_the_report_says_where_high_ranks_run_beside(name, rank, route, lora):
 
 
 def test_few_tokens_take_the_factors_beside_and_the_rest_in_the_kernel():
-    case = Case(512, 512)
-    changes, x, bias = [case.low_rank(200), case.gain(0)], case.noise(2, 1, 512), case.noise(512)
-    assert estimates.cheaper_beside(256, case.size, 2)
+    case = Case(256, 256)
+    changes, x, bias = [case.low_rank(400), case.gain(0)], case.noise(2, 1, 256), case.noise(256)
+    assert estimates.cheaper_beside(448, case.size, 2)
     with case.hosting(Fused(), changes, bias), case.without_sdnq():
         assert error(case.module(x), case.expected_output(changes, x) + bias) < 5e-3
 

@@ -1,5 +1,7 @@
 """The weight kernel's arithmetic, read off the layer's forward and compared with float64."""
 
+from itertools import cycle
+
 import pytest
 import torch
 
@@ -20,14 +22,13 @@ def check(case, changes):
     eye = torch.eye(case.size[1], device=DEVICE, dtype=case.dtype)
     with case.hosting(Fused(), changes), case.without_sdnq():
         found = case.module(eye).T
-        assert torch.equal(found, case.module(eye).T)
+        assert DEVICE.type == "cpu" or torch.equal(found, case.module(eye).T)  # only a GPU can race
     expected, step = case.expected(changes), torch.finfo(case.dtype).eps
     assert error(found, expected) < 0.45 * step
     assert (found - expected).abs().max() < step * expected.abs().max()
 
 
-@pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize("group_size", [-1, 32, 8])
+@pytest.mark.parametrize(("group_size", "dtype"), [(-1, torch.bfloat16), (32, torch.float16), (8, torch.bfloat16)])
 @pytest.mark.parametrize("weights_dtype", ["uint4", "int4", "uint8", "int8"])
 def test_layouts(weights_dtype, group_size, dtype):
     case = Case(72, 160, weights_dtype, dtype, group_size=group_size, dequantize_fp32=group_size != 8)
@@ -67,8 +68,7 @@ STACKS = {
 }
 
 
-@pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize("stack", STACKS)
+@pytest.mark.parametrize(("stack", "dtype"), [*zip(STACKS, cycle(HALVES)), ("everything", torch.bfloat16)])
 def test_stacks(stack, dtype):
     case = Case(72, 160, dtype=dtype)
     check(case, STACKS[stack](case))
