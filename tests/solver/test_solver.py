@@ -59,6 +59,15 @@ def test_batched_way_keeps_99_percent_of_the_optimum(kind, weights, batched):
     assert solution.factors.up.dtype == (torch.bfloat16 if least > fast.MIN_LOSS else torch.float32)
     assert 1 - lost >= 0.99 * (1 - least)
     assert lost <= 1.05 * least
+    assert solution.retained == pytest.approx(1 - lost, abs=min(1e-3, 0.1 * lost))
+
+
+def test_batched_way_takes_a_rank_and_a_height_that_are_odd(batched):
+    asked = problem("flat", rank=13, shape=(3203, 97))
+    (solution,) = solve([asked])
+    lost, least = losses(asked, solution)
+    assert (solution.factors.rank, solution.factors.up.dtype) == (13, torch.bfloat16)
+    assert 1 - lost >= 0.99 * (1 - least)
     assert solution.retained == pytest.approx(1 - lost, abs=1e-3)
 
 
@@ -222,6 +231,7 @@ def test_real_sizes_are_repeatable_within_a_gigabyte(kind, shape):
     solutions = solve(problems * 25)
     kept = sum(solution.factors.nbytes() for solution in solutions)
     assert torch.cuda.max_memory_allocated() - start - kept <= 1e9
+    assert all(solution.factors.up.dtype == torch.bfloat16 for solution in solutions)  # none needed the slow way
     assert same(solutions[1], solutions[49]) and same(solutions[1], solve(problems[1:])[0])
     assert torch.equal(state, torch.cuda.get_rng_state())
 

@@ -28,41 +28,37 @@ class Moments:
         basis = stacked(bases, size, dtype, device) if problems[0].basis_width else None
 
         peak = root.abs().amax(1) if basis is None else torch.maximum(root.abs().amax(1), basis.abs().amax((1, 2)))
-        self._rescale(root, basis, 1 / torch.where(peak == 0, 1, peak))
+        _divide(root, basis, peak)
         self.energy = (deltas.column_energies() * root.square()).sum(1)
         if basis is not None:
             self.energy += torch.linalg.vector_norm(deltas.times(basis), dim=(1, 2), dtype=torch.float32).square()
-        self._unit = torch.where(self.energy > 0, self.energy, 1)
+        _divide(root, basis, self.energy.sqrt())
         self._squares, self._basis = root.square(), basis
-        self._diagonal = (self._squares / self._unit[:, None]).to(dtype)[:, :, None]
-        self._inverse = (1 / self._unit)[:, None, None]
-
-    @staticmethod
-    def _rescale(root: Tensor, basis: Tensor | None, factor: Tensor) -> None:
-        root *= factor[:, None]
-        if basis is not None:
-            basis *= factor[:, None, None]
+        self._diagonal = self._squares.to(dtype)[:, :, None]
 
     def times(self, x: Tensor) -> Tensor:
-        """C·x, for x (size, in, k)."""
-        product = x * self._diagonal
-        if self._basis is not None:
-            product.baddbmm_(self._basis, torch.bmm(self._basis.mT, x).mul_(self._inverse))
-        return product
+        """C·x, for x (size, in, k), which is used up."""
+        if self._basis is None:
+            return x.mul_(self._diagonal)
+        along = torch.bmm(self._basis.mT, x)
+        return x.mul_(self._diagonal).baddbmm_(self._basis, along)
 
-    def spread(self) -> Tensor:
-        """Each channel's RMS: (size, in, 1)."""
-        squares = self._squares
+    def sample(self, count: int, seed: int) -> Tensor:
+        """Random inputs with these moments: (size, in, count). The noise is the same in every place."""
+        like, width = self._diagonal, 0 if self._basis is None else self._basis.shape[2]
+        generator = torch.Generator(like.device).manual_seed(seed)
+        noise = torch.randn(like.shape[1] + width, count, generator=generator, dtype=like.dtype, device=like.device)
+        inputs = like.sqrt() * noise[width:]
         if self._basis is not None:
-            squares = squares + torch.linalg.vector_norm(self._basis, dim=2, dtype=torch.float32).square()
-        return (squares.sqrt() * self._unit.rsqrt()[:, None]).to(self._diagonal.dtype)[:, :, None]
+            inputs.baddbmm_(self._basis, noise[:width].expand(len(inputs), -1, -1))
+        return inputs
 
     def energies(self, x: Tensor, rounded: Tensor) -> Tensor:
         """The diagonal of xᵀ·C·x, for a float32 x, which is used up, and its copy in the stack's dtype."""
         energies = torch.bmm(self._squares[:, None], x.square_())[:, 0]
         if self._basis is not None:
             energies += wide_product(self._basis.mT, rounded).square_().sum(1)
-        return energies / self._unit[:, None]
+        return energies
 
     def gram(self, x: Tensor) -> Tensor:
         """xᵀ·C·x in float64, which can hold the squares of all that float32 can tell apart."""
@@ -71,4 +67,11 @@ class Moments:
         if self._basis is not None:
             along = self._basis.double().mT @ wide
             gram += along.mT @ along
-        return gram / self._unit[:, None, None]
+        return gram
+
+
+def _divide(root: Tensor, basis: Tensor | None, sizes: Tensor) -> None:
+    sizes = torch.where(sizes == 0, 1, sizes)
+    root /= sizes[:, None]
+    if basis is not None:
+        basis /= sizes[:, None, None]

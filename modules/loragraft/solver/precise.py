@@ -8,10 +8,10 @@ from torch import Tensor
 from loragraft.deltas import Dense, LowRank
 from loragraft.solver.moments import Moments
 from loragraft.solver.problem import Problem, Solution
-from loragraft.solver.products import FactorProducts, Products, cheapest, max_rank, scale_of, summed
+from loragraft.solver.products import FactorProducts, Products, cheapest, scale_of, summed
 from loragraft.solver.subspace import iterate
 
-TOLERANCE = 0.004
+TOLERANCE = 0.003
 NOISE = 1e-12
 """A direction with a smaller share of the energy can't be told from float32's rounding."""
 NEGLIGIBLE = 1e-8
@@ -56,7 +56,7 @@ def solve_one(problem: Problem) -> Solution:
 
 def _leading(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
     """The strongest directions that stand above rounding noise: up, down, and each one's share of the energy."""
-    deltas = cheapest(problem.terms)([problem.terms], 1, torch.float32, problem.device)
+    deltas = cheapest(problem)([problem.terms], 1, torch.float32, problem.device)
     moments = Moments([problem], deltas, 1, torch.float32, problem.device)
     if not torch.isfinite(moments.energy).all():
         raise ValueError("a delta or its weighting holds NaN or infinity, or overflows float32")
@@ -72,7 +72,7 @@ def _leading(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
 def _basis(problem: Problem, deltas: Products, moments: Moments) -> Tensor:
     """Orthonormal columns that span the leading subspace; all of the delta's range, if that is small."""
     (rows, cols), small = problem.shape, _small(problem.rank)
-    if isinstance(deltas, FactorProducts) and max_rank(problem.terms) <= small:
+    if isinstance(deltas, FactorProducts) and problem.max_rank <= small:
         columns = deltas.up[0]
     elif rows <= min(small, cols):
         return torch.eye(rows, dtype=torch.float32, device=problem.device)

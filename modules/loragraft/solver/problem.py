@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
@@ -22,9 +23,14 @@ class Problem:
     rank: int
     device: torch.device
 
-    @property
+    @cached_property
     def shape(self) -> tuple[int, int]:
         return self.terms[0].shape
+
+    @cached_property
+    def max_rank(self) -> int:
+        """The rank of the terms' factors, side by side."""
+        return sum(term.max_rank for term in self.terms)
 
     @property
     def basis_width(self) -> int:

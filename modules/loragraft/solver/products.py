@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from loragraft.deltas import Dense, Hadamard, Kronecker, Term
+from loragraft.solver.problem import Problem
 from loragraft.solver.tensors import stacked, wide_product
 
 Sum = Sequence[Term]
@@ -28,7 +29,7 @@ class Products(ABC):
 
     @staticmethod
     @abstractmethod
-    def entries(terms: Sum) -> int:
+    def entries(problem: Problem) -> int:
         """How many numbers one matrix takes up in the stack, at the most."""
 
     @abstractmethod
@@ -59,8 +60,8 @@ class DenseProducts(Products):
         return ()
 
     @staticmethod
-    def entries(terms: Sum) -> int:
-        return terms[0].shape[0] * terms[0].shape[1]
+    def entries(problem: Problem) -> int:
+        return problem.shape[0] * problem.shape[1]
 
     def times(self, x: Tensor) -> Tensor:
         return torch.bmm(self.matrix, x)
@@ -86,7 +87,7 @@ class FactorProducts(Products):
             self.up = (ups[0][:, :, :, None] * ups[1][:, :, None]).flatten(2)
             self.down = (downs[0][:, :, None] * downs[1][:, None]).flatten(1, 2)
             return
-        (rows, cols), rank = sums[0][0].shape, max_rank(sums[0])
+        (rows, cols), rank = sums[0][0].shape, self.form(sums[0])[0]
         self.up = torch.zeros((size, rows, rank), dtype=dtype, device=device)
         self.down = torch.zeros((size, rank, cols), dtype=dtype, device=device)
         for up, down, each in zip(self.up, self.down, sums, strict=False):
@@ -101,12 +102,11 @@ class FactorProducts(Products):
     def form(terms: Sum) -> tuple[int, ...]:
         if len(terms) == 1 and isinstance(terms[0], Hadamard):
             return terms[0].first.rank, terms[0].second.rank
-        return (max_rank(terms),)
+        return (sum(term.max_rank for term in terms),)
 
     @staticmethod
-    def entries(terms: Sum) -> int:
-        rank = max_rank(terms)
-        return rank * (sum(terms[0].shape) + rank)
+    def entries(problem: Problem) -> int:
+        return problem.max_rank * (sum(problem.shape) + problem.max_rank)
 
     def times(self, x: Tensor) -> Tensor:
         return torch.bmm(self.up, torch.bmm(self.down, x))
@@ -137,8 +137,8 @@ class KroneckerProducts(Products):
         return tuple(terms[0].w1.shape)
 
     @staticmethod
-    def entries(terms: Sum) -> int:
-        return DenseProducts.entries(terms) // KroneckerProducts.form(terms)[0]
+    def entries(problem: Problem) -> int:
+        return DenseProducts.entries(problem) // KroneckerProducts.form(problem.terms)[0]
 
     def times(self, x: Tensor) -> Tensor:
         size, _, width = x.shape
@@ -154,21 +154,18 @@ class KroneckerProducts(Products):
         return self._energies
 
 
-def cheapest(terms: Sum) -> type[Products]:
+def cheapest(problem: Problem) -> type[Products]:
     """A product costs one multiply-add for each entry held, so the smallest form is also the fastest."""
     kinds: list[type[Products]] = [DenseProducts, FactorProducts]
-    if len(terms) == 1 and isinstance(terms[0], Kronecker) and terms[0].w1.shape[1] <= 4 * terms[0].w1.shape[0]:
+    term, *others = problem.terms
+    if not others and isinstance(term, Kronecker) and term.w1.shape[1] <= 4 * term.w1.shape[0]:
         kinds.append(KroneckerProducts)  # with a flatter w1, its intermediate result would dwarf the others
-    return min(kinds, key=lambda kind: kind.entries(terms))
+    return min(kinds, key=lambda kind: kind.entries(problem))
 
 
 def scale_of(terms: Sum) -> float:
     """The factor that a stack leaves out, so that it costs no pass over the matrix and rounds nothing."""
     return terms[0].scale if len(terms) == 1 else 1.0
-
-
-def max_rank(terms: Sum) -> int:
-    return sum(term.max_rank for term in terms)
 
 
 def summed(terms: Sum, device: torch.device) -> Tensor:

@@ -27,11 +27,12 @@ def solve(problems: Sequence[Problem]) -> list[Solution]:
     live: dict[int, Problem] = {}
     for index, problem in enumerate(problems):
         _check(problem)
-        terms = [term for term in problem.terms if term.scale and term.max_rank]
-        if terms:
-            live[index] = Problem(terms, problem.weighting, problem.rank, torch.device(problem.device))
+        if not all(term.scale for term in problem.terms):
+            problem = replace(problem, terms=[term for term in problem.terms if term.scale] or [_nothing(problem)])
+        if problem.max_rank:
+            live[index] = problem
         else:
-            solutions[index] = _nothing(problem)
+            solutions[index] = Solution(_nothing(problem), 1.0, True)
     kind = "cuda" if any(problem.device.type == "cuda" for problem in live.values()) else "cpu"
     with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast(kind, enabled=False), true_float32():
         for group in _groups(live):
@@ -43,12 +44,12 @@ def solve(problems: Sequence[Problem]) -> list[Solution]:
 
 def batch_size(problem: Problem) -> int:
     """How many problems like this one to hand over at once. Fewer take as long, since a batch is padded."""
-    batched = _has_bfloat16(torch.device(problem.device)) and fast.suits(problem)
+    batched = _has_bfloat16(problem.device) and fast.suits(problem)
     return max(1, fast.batch_size(problem, WORKSPACE)) if batched else 1
 
 
 def _check(problem: Problem) -> None:
-    if not problem.terms or any(term.shape != problem.shape for term in problem.terms):
+    if not problem.terms or any(term.shape != problem.shape for term in problem.terms[1:]):
         raise ValueError("a problem needs at least one term, and terms of one shape")
     if problem.rank < 1:
         raise ValueError(f"rank must be at least 1, not {problem.rank}")
@@ -56,10 +57,10 @@ def _check(problem: Problem) -> None:
         raise ValueError(f"a weighting of {len(problem.weighting.root)} channels can't weight a {problem.shape} delta")
 
 
-def _nothing(problem: Problem) -> Solution:
+def _nothing(problem: Problem) -> LowRank:
     rows, cols = problem.shape
     empty = torch.zeros(0, dtype=torch.float32, device=problem.device)
-    return Solution(LowRank(empty.view(rows, 0), empty.view(0, cols)), 1.0, True)
+    return LowRank(empty.view(rows, 0), empty.view(0, cols))
 
 
 def _groups(problems: dict[int, Problem]) -> list[list[int]]:

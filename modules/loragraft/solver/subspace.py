@@ -13,81 +13,81 @@ SEED = 0x10A6
 MIN_ROUNDS, MAX_ROUNDS = 3, 16
 SHIFTS = {torch.bfloat16: 2e-5, torch.float32: 1e-13}
 """Just above the rounding error of a Gram matrix, so that Cholesky succeeds on dependent columns too."""
+DOMINATED = 0.93
+TINY = 1e-30
 RUN = 1536
 BATCHED_FROM = 9
 """torch solves fewer triangular systems than this one by one, which takes three times as long."""
 
 
-def iterate(deltas: Products, moments: Moments, width: int, tolerance: float) -> tuple[Tensor, Tensor]:
+def iterate(
+    deltas: Products, moments: Moments, width: int, tolerance: float, hopeless: float = 0.0
+) -> tuple[Tensor, Tensor]:
     """Bases (size, out, width) of G's leading subspaces, and each one's smallest pivot in its last orthonormalisation.
 
-    A pivot near the root of the shift means that the basis is not orthonormal.
+    A pivot near the root of the shift means that the basis is not orthonormal. One that stays below `hopeless` ends
+    that problem's rounds.
 
     Chebyshev's recurrence damps the spectrum below the weakest direction found so far. On flat spectra that halves the
     rounds of plain iteration, and it needs no oversampling, so a caller can do without an eigendecomposition.
     Each problem stops for itself. A round gains about a third of what the one before it did.
     """
-    basis, _, pivots = _orthonormal(deltas.times(_noise(moments.spread(), width)))
+
+    def multiplied(basis: Tensor) -> Tensor:
+        return deltas.times(moments.times(deltas.transposed_times(basis)))
+
+    basis, _, pivots = _orthonormal(deltas.times(moments.sample(width, SEED)))
+    running = pivots > 0
+    basis, _, pivots = _orthonormal(multiplied(basis))  # a random basis can't tell where to cut the spectrum
+    running &= pivots > 0
     older = change = before = None
-    running = torch.ones(len(basis), dtype=torch.bool, device=basis.device)
-    for done in range(MAX_ROUNDS):
-        image, energies = _multiply(deltas, moments, basis)
-        centre = energies.amin(1)[:, None, None] / 2
-        if done:  # a random basis says too little of where the spectrum is to be cut
-            image.addcmul_(basis, centre.to(basis.dtype), value=-1)
-        if older is not None and change is not None and done > 1:
-            image.baddbmm_(older, (change * (centre / 2) * (centre / 2)).to(basis.dtype), alpha=-1)
+    for rounds in range(2, MAX_ROUNDS + 1):
+        image = multiplied(basis)
+        energies = torch.bmm(basis.mT, image).diagonal(dim1=1, dim2=2).float().clamp(min=0)
+        quarter = energies.amin(1)[:, None, None] / 4
+        image.addcmul_(basis, quarter.to(basis.dtype), value=-2)
+        if older is not None and change is not None:
+            image.baddbmm_(older, (change * quarter.square()).to(basis.dtype), alpha=-1)
         older = basis
         basis, change, latest = _orthonormal(image)
         del image
-        if done >= MIN_ROUNDS:
-            basis = torch.where(running[:, None, None], basis, older)
-        pivots = torch.where(running, latest, pivots)
-        running &= latest > 0
-        if before is not None and done + 1 >= MIN_ROUNDS:
-            running &= _still_gaining(energies, before, tolerance)
+        if rounds > MIN_ROUNDS:
+            torch.where(running[:, None, None], basis, older, out=basis)
+        pivots = latest * running if rounds <= MIN_ROUNDS else torch.where(running, latest, pivots)
+        running &= latest > (hopeless if rounds > MIN_ROUNDS else 0)
+        if before is not None:
+            gaining = _still_gaining(energies, before, tolerance, torch.finfo(basis.dtype).eps)
+            if rounds == MIN_ROUNDS:  # early on, outliers leak into all directions and mask their gains
+                gaining |= energies.sum(1) > DOMINATED
+            running &= gaining
             if not running.any():
                 break
         before = energies
     return basis, pivots
 
 
-def _noise(spread: Tensor, width: int) -> Tensor:
-    """The same noise for every problem, so that its place in a stack doesn't matter."""
-    generator = torch.Generator(spread.device).manual_seed(SEED)
-    return spread * torch.randn(spread.shape[1], width, generator=generator, dtype=spread.dtype, device=spread.device)
-
-
-def _multiply(deltas: Products, moments: Moments, basis: Tensor) -> tuple[Tensor, Tensor]:
-    """G·basis, and the energy that each column of the basis keeps."""
-    image = deltas.times(moments.times(deltas.transposed_times(basis)))
-    return image, torch.bmm(basis.mT, image).diagonal(dim1=1, dim2=2).float().clamp(min=0)
-
-
-def _still_gaining(energies: Tensor, before: Tensor, tolerance: float) -> Tensor:
-    """Whether a round added `tolerance` of the energy that is kept, or five times that of what is lost.
+def _still_gaining(energies: Tensor, before: Tensor, tolerance: float, rounding: float) -> Tensor:
+    """Whether a round added `tolerance` of the energy that is kept, or ten times that of what is lost.
 
     An outlier's direction counts no more than a strong ordinary one, or its rounding would hide all the others.
+    Where that rounding hides what is lost, the weakest direction gives its scale.
     """
     capped = torch.minimum(energies, 32 * energies.median(1, keepdim=True).values)
     gain = (capped * ((energies + 1e-12) / (before + 1e-12)).log()).sum(1)
     kept = energies.sum(1)
-    lost = torch.maximum(1 - kept, energies.amin(1) * (energies.shape[1] / 4))  # the difference may be all rounding
-    return gain > tolerance * torch.minimum(kept, 5 * lost) + 1e-6 * capped.sum(1)
+    lost = torch.maximum(1 - kept - rounding * energies.amax(1), energies.amin(1) * (energies.shape[1] / 4))
+    return gain > tolerance * torch.minimum(kept, 10 * lost) + 1e-6 * capped.sum(1)
 
 
 def _orthonormal(columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Shifted CholeskyQR: columns·change, the triangular `change`, and the smallest pivot."""
+    """Shifted CholeskyQR: columns·change, the triangular `change`, and the smallest relative pivot (0: failed)."""
     half = columns.dtype == torch.bfloat16
     exact = columns if half else columns.double()
     gram = _gram(columns) if half else exact.mT @ exact
-    diagonal = gram.diagonal(dim1=1, dim2=2)
-    scales = torch.where(diagonal > 0, diagonal, 1).rsqrt()
-    gram *= scales[:, :, None] * scales[:, None]
-    diagonal += SHIFTS[columns.dtype]
+    squares = gram.diagonal(dim1=1, dim2=2).mul_(1 + SHIFTS[columns.dtype]).add_(TINY)
     lower, failed = torch.linalg.cholesky_ex(gram)
-    pivots = lower.diagonal(dim1=1, dim2=2).amin(1) * (failed == 0)
-    change = _solved(lower, torch.diag_embed(scales), half).mT
+    pivots = (lower.diagonal(dim1=1, dim2=2) * squares.rsqrt()).amin(1).masked_fill_(failed != 0, 0)
+    change = _inverse(lower, half).mT
     if not half:
         return (exact @ change).float(), change, pivots
     # Rounding `change` would mix strong directions into weak ones, so it is applied as two bfloat16 halves.
@@ -104,8 +104,9 @@ def _gram(columns: Tensor) -> Tensor:
     return grams if runs == 1 else grams.view(size, runs, width, width).sum(1)
 
 
-def _solved(lower: Tensor, right: Tensor, batched: bool) -> Tensor:
+def _inverse(lower: Tensor, batched: bool) -> Tensor:
     count = len(lower)
     if batched and count < BATCHED_FROM:
-        lower, right = (each.repeat(-(-BATCHED_FROM // count), 1, 1) for each in (lower, right))
-    return torch.linalg.solve_triangular(lower, right, upper=False)[:count]
+        lower = lower.repeat(-(-BATCHED_FROM // count), 1, 1)
+    eye = torch.eye(lower.shape[1], dtype=lower.dtype, device=lower.device)
+    return torch.linalg.solve_triangular(lower, eye, upper=False)[:count]
