@@ -305,3 +305,18 @@ def test_it_replaces_only_its_own_earlier_file_unasked(small, out):
         graft.restore(original, out)
     assert out.read_bytes() == b"mine"
     graft.restore(original, out, overwrite=True)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_restore_and_export_agree_with_the_cpu(tmp_path):
+    found = {}
+    for device in ("cpu", "cuda"):
+        model = quantize(chain(), add_skip_keys=False).to(device)
+        graft, path = attach(model), tmp_path / f"{device}.safetensors"
+        with graft.calibrating():
+            model(torch.randn(4, 64, 128, generator=torch.Generator().manual_seed(0)).to(device))
+        restored = graft.restore(chain(), path, rank=32)
+        graft.apply({path: 0.5})
+        exported = graft.export(tmp_path / f"{device}-cut.safetensors", rank=8)
+        found[device] = [layer.retained for layer in (*restored.layers, *exported.layers)]
+    assert found["cuda"] == pytest.approx(found["cpu"], abs=0.03)

@@ -228,11 +228,11 @@ def test_real_sizes_are_repeatable_within_a_gigabyte(kind, shape):
     problems = [problem(kind, "outliers", 256, "cuda", shape, seed) for seed in range(2)]
     state, start = torch.cuda.get_rng_state(), torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
-    solutions = solve(problems * 25)
+    solutions = solve(problems * 40)
     kept = sum(solution.factors.nbytes() for solution in solutions)
     assert torch.cuda.max_memory_allocated() - start - kept <= 1e9
     assert all(solution.factors.up.dtype == torch.bfloat16 for solution in solutions)  # none needed the slow way
-    assert same(solutions[1], solutions[49]) and same(solutions[1], solve(problems[1:])[0])
+    assert same(solutions[1], solutions[79]) and same(solutions[1], solve(problems[1:])[0])
     assert torch.equal(state, torch.cuda.get_rng_state())
 
 

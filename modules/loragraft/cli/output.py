@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from loragraft.settings import CALIBRATIONS, Settings
 
 if TYPE_CHECKING:
-    from loragraft import Report
+    from loragraft.hosting.report import Report
 
 
 def arguments(parser: argparse.ArgumentParser, rank: int) -> None:

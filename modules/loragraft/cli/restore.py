@@ -41,7 +41,10 @@ def run(args: argparse.Namespace) -> int:
     from loragraft.hosting.restore import Restoration
 
     settings, reference = models.settings(args, capture=False), _reference(args)
-    ranks = dict(reversed(dict(reversed(args.ranks)).items()))  # a repeated pattern counts where it stands last
+    ranks: dict[str, int] = {}
+    for pattern, rank in args.ranks:
+        ranks.pop(pattern, None)  # a repeated pattern counts where it stands last
+        ranks[pattern] = rank
     model = models.load(args)
     graft = loragraft.attach(model, settings)
     try:

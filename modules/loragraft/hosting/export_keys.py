@@ -56,7 +56,7 @@ def peft_metadata(ranks: Mapping[Component, Mapping[str, int]], with_bias: Colle
 
     Left to guess, it takes `proj_out` to mean every block's too, and older versions scale mixed ranks wrongly.
     """
-    fields = {}
+    fields: dict[str, object] = {}
     for component, by_name in ranks.items():
         usual = Counter(by_name.values()).most_common(1)[0][0]
         patterns = {_pattern(component, name): rank for name, rank in by_name.items()}

@@ -16,7 +16,7 @@ from loragraft.solver.problem import Problem, Solution
 from loragraft.solver.products import DenseProducts, KroneckerProducts, Products, cheapest, scale_of
 from loragraft.solver.subspace import RUN, SEED, iterate
 
-MAX_BATCH = 48
+MAX_BATCH = 72
 TOLERANCE = 0.02
 MIN_PIVOT = 0.05
 MIN_LOSS = 1e-3

@@ -16,8 +16,8 @@ from loragraft.solver.tensors import true_float32
 
 log = logging.getLogger("loragraft")
 
-WORKSPACE = 900_000_000
-"""Bytes on a GPU, besides the problems and their solutions. It leaves 100 MB of 1 GB to the libraries."""
+WORKSPACE = 960_000_000
+"""Bytes on a GPU, besides the problems and their solutions. The rest of 1 GB is for the libraries."""
 CPU = torch.device("cpu")
 
 

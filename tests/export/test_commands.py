@@ -1,0 +1,54 @@
+"""`loragraft export` and `loragraft restore`, on the built-in model."""
+
+import pytest
+from safetensors.torch import load_file
+
+import loragraft
+from loragraft import demo
+from loragraft.cli import calibrate
+from loragraft.cli.main import main
+from tests.support.models import error
+
+PROMPTS = ["a cat", "a rocket"]
+
+
+def test_an_exported_stack_draws_the_same_picture_in_diffusers(out, capsys):
+    assert main(["export", f"{demo.LOKR}:0.5", str(demo.LORA), "--quantize", "none", "-o", str(out)]) == 0
+    assert "exact" in capsys.readouterr().out
+    ours, theirs = demo.load(None), demo.load(None)
+    loragraft.attach(ours, loragraft.Settings(mode="exact", capture=False)).apply({demo.LOKR: 0.5, demo.LORA: 1})
+    theirs.load_lora_weights(out.parent, weight_name=out.name)
+    assert error(demo.draw(theirs, PROMPTS), demo.draw(ours, PROMPTS)) < 1e-3
+
+    assert main(["export", str(demo.LOKR), "-o", str(out)]) == 1
+    assert "exists" in capsys.readouterr().err
+    assert main(["export", str(demo.LOKR), "-o", str(out), "--overwrite", "--rank", "8"]) == 0
+    assert "Least kept" in capsys.readouterr().out
+
+
+def test_restore_calibrates_and_brings_pictures_nearer(out, capsys, monkeypatch):
+    monkeypatch.setattr(calibrate, "DEFAULT_COUNT", 8)
+    patterns = ["--skip", "norm_out", "--layer-rank", "*.to_q=8", "--skip", "*.to_q", "--layer-rank", "*.to_q=16"]
+    assert main(["restore", "--quantize", "uint2", "--rank", "32", *patterns, "-o", str(out)]) == 0
+    assert "covariance" in capsys.readouterr().out
+    assert len(load_file(out)["transformer.transformer_blocks.0.attn.to_q.lora_A.weight"]) == 16
+    pipeline, target = demo.load("uint2"), demo.draw(demo.load(None), PROMPTS)
+    before = error(demo.draw(pipeline, PROMPTS), target)
+    loragraft.attach(pipeline, loragraft.Settings(capture=False)).apply({out: 1})
+    assert error(demo.draw(pipeline, PROMPTS), target) < 0.8 * before
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["export", "missing.safetensors:0.5"], "missing.safetensors: no such file"),
+        (["export", f"{demo.LORA}:nan"], "strength"),
+        (["export", str(demo.LORA), "--rank", "0"], "rank"),
+        (["restore", "--model", "./quantized"], "--reference"),
+        (["restore", "--reference", "./missing"], "no such file"),
+        (["restore", "--reference", str(demo.LORA)], "not this model's float original"),
+    ],
+)
+def test_mistakes_get_one_line(words, cause, out, capsys):
+    assert main([*words, "-o", str(out)]) == 1
+    assert cause in capsys.readouterr().err and not out.exists()
