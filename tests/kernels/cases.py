@@ -33,7 +33,8 @@ class Case:
             linear = torch.nn.Linear(columns, rows, bias=bias, device=DEVICE, dtype=dtype).requires_grad_(False)
             options = {"minimum_allowed_numel": 1, "minimum_allowed_channel_size": 1} | options
             config = SDNQConfig(weights_dtype=weights_dtype, **options)
-            self.model, _ = apply_sdnq_to_module(torch.nn.ModuleDict({name: linear}), config)
+            self.model, config = apply_sdnq_to_module(torch.nn.ModuleDict({name: linear}), config)
+        self.model.quantization_config = config
         self.module = self.model[name]
         (self.layer,) = (layer for layer in Model(roots={"": self.model}).layers if layer.kind == "sdnq")
         self.base = self.layer.weight().double()

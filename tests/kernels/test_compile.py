@@ -44,13 +44,13 @@ def attach(model, **settings):
 
 
 @torch.no_grad()
-def follow_requests(model, parts, run, folder, backend, tolerance, route, second=write_lokr):
+def follow_requests(model, parts, run, folder, backend, tolerance, route, second=write_lokr, size=0.2):
     """U25: compile, then apply, remove, apply again, change the strength and swap. Returns the graphs made."""
     eager, counter = copy.deepcopy(model), CompileCounterWithBackend(backend)
     a, b = folder / "a.safetensors", folder / "b.safetensors"
     names = [name for name in linears(model) if hasattr(model.get_submodule(name), "sdnq_dequantizer")]
-    write_lora(a, model, names, size=0.2)
-    second(b, model, names, size=0.2, seed=1)
+    write_lora(a, model, names, size=size)
+    second(b, model, names, size=size, seed=1)
     for part in parts or ():
         part.compile(backend=counter, fullgraph=True)
     compiled = model if parts else torch.compile(model, backend=counter, fullgraph=True)
@@ -109,7 +109,7 @@ def test_u25_fused_with_inductor(per_block, matmul, kernels, tmp_path):
 def test_u25_on_flux_blocks_with_inductor(kernels, tmp_path):
     model = quantize(tiny_flux(None, dtype=torch.bfloat16, config={"num_layers": 0, "num_single_layers": 3}).to(DEVICE))
     run = partial(run_flux, device=DEVICE, dtype=torch.bfloat16)
-    follow_requests(model, list(model.single_transformer_blocks), run, tmp_path, "inductor", 2e-2, "fused")
+    follow_requests(model, list(model.single_transformer_blocks), run, tmp_path, "inductor", 2e-2, "fused", size=1.0)
 
 
 @torch.no_grad()

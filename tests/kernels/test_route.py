@@ -138,9 +138,9 @@ def test_the_report_says_where_high_ranks_run_beside(name, rank, route, lora):
 
 
 def test_few_tokens_take_the_factors_beside_and_the_rest_in_the_kernel():
-    case = Case(256, 256)
-    changes, x, bias = [case.low_rank(400), case.gain(0)], case.noise(2, 1, 256), case.noise(256)
-    assert estimates.cheaper_beside(448, case.size, 2)
+    case = Case(384, 384)
+    changes, x, bias = [case.low_rank(200), case.gain(0)], case.noise(2, 1, 384), case.noise(384)
+    assert estimates.cheaper_beside(256, case.size, 2)
     with case.hosting(Fused(), changes, bias), case.without_sdnq():
         assert error(case.module(x), case.expected_output(changes, x) + bias) < 5e-3
 
