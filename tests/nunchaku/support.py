@@ -68,3 +68,14 @@ def state(model):
         for name, module in model.named_modules()
     }
     return values, modules
+
+
+def dora(name, weight, axis, seed=0):
+    """A LyCORIS DoRA, and the weight that it stands for."""
+    rows, columns = weight.shape
+    up, down = noise(rows, 4, seed=seed) * 0.1, noise(4, columns, seed=seed + 1) * 0.05
+    norms = (weight + up @ down).norm(dim=1 - axis, keepdim=True)
+    magnitude = norms * (1 + 0.15 * noise(*norms.shape, seed=seed + 2))
+    key = "lycoris_" + name.replace(".", "_")
+    tensors = {f"{key}.lora_up.weight": up, f"{key}.lora_down.weight": down, f"{key}.dora_scale": magnitude}
+    return tensors, (weight + up @ down) * magnitude / norms

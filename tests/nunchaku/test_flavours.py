@@ -11,7 +11,7 @@ from loragraft import AdapterError
 from tests.nunchaku import build, flavours, flux_v1, real_classes, stand_ins
 from tests.nunchaku.flavours import run
 from tests.nunchaku.recordings import error
-from tests.nunchaku.support import attach, lora, merged, noise, pair, state, write
+from tests.nunchaku.support import attach, dora, lora, merged, noise, pair, state, write
 
 FLAVOURS = {
     "flux v1": ("flux", lambda source: flux_v1.around(stand_ins.flux_v2(source))),
@@ -225,6 +225,31 @@ def test_flux_v1_recovers_from_a_failed_load(tmp_path, monkeypatch):
     with pytest.raises(RuntimeError, match="out of memory"):
         graft.apply({write(tmp_path / "b.safetensors", lora(source, rank=20)[0]): 1})
     assert state(model) == standing
+
+
+@pytest.mark.parametrize("flavour", ["flux v1", "flux v2"])
+def test_inspect_and_export_speak_diffusers_names(tmp_path, flavour):
+    architecture, source, model = make(flavour)
+    tensors, changes = lora(source)
+    path, graft = write(tmp_path / "a.safetensors", tensors), attach(model)
+    assert {f"{row.name}.weight" for row in graft.inspect(path).layers} == set(changes)
+    graft.apply({path: 1})
+    graft.export(tmp_path / "exported.safetensors")
+    plain = merged(source, {})
+    assert not attach(plain).apply({tmp_path / "exported.safetensors": 1}).skipped
+    assert error(run(architecture, plain), run(architecture, merged(source, changes))) < 2e-3
+
+
+@pytest.mark.parametrize(("flavour", "route"), [("flux v2", "fold"), ("qwen", "branch")])
+def test_input_gains_on_one_third_of_a_fused_layer(tmp_path, flavour, route):
+    """q, k and v share one `smooth_factor`, so these gains can't go through it."""
+    _, source, model = make(flavour)
+    name, fused, x = f"{T0}.attn.to_v", model.transformer_blocks[0].attn.to_qkv, noise(1, 16, 128).bfloat16()
+    weight, base = source.get_submodule(name).weight, fused(x).float()
+    tensors, target = dora(name, weight, axis=1)
+    (row,) = attach(model).apply({write(tmp_path / "a.safetensors", tensors): 1}).layers
+    assert row.route == route
+    assert error(fused(x), base + torch.nn.functional.pad(x.float() @ (target - weight).T, (256, 0))) < 6e-3
 
 
 def test_sana_is_refused_by_name(tmp_path):

@@ -14,7 +14,7 @@ from loragraft.routes.strengths import Strengths
 from tests.nunchaku import build
 from tests.nunchaku.recordings import LIMIT, MLP, SIGNED, error, recorded_layer, recording, under
 from tests.nunchaku.stand_ins import NunchakuFeedForward
-from tests.nunchaku.support import attach, holding, linear, noise, pair, state, write
+from tests.nunchaku.support import attach, dora, holding, linear, noise, pair, state, write
 
 ROUNDING = 4e-3
 """Of a weight whose scales and factors were each rounded to bfloat16 once more."""
@@ -28,17 +28,6 @@ def mlp(unsigned=True):
     fused.net[0].proj = build.w4a4(linear(128, 256))
     fused.net[2] = build.w4a4(linear(256, 128, seed=1), unsigned=unsigned)
     return holding(ff=fused)
-
-
-def dora(name, weight, axis, seed=0):
-    """A LyCORIS DoRA, and the weight that it stands for."""
-    rows, columns = weight.shape
-    up, down = noise(rows, 4, seed=seed) * 0.1, noise(4, columns, seed=seed + 1) * 0.05
-    norms = (weight + up @ down).norm(dim=1 - axis, keepdim=True)
-    magnitude = norms * (1 + 0.15 * noise(*norms.shape, seed=seed + 2))
-    key = "lycoris_" + name.replace(".", "_")
-    tensors = {f"{key}.lora_up.weight": up, f"{key}.lora_down.weight": down, f"{key}.dora_scale": magnitude}
-    return tensors, (weight + up @ down) * magnitude / norms
 
 
 def test_fold_is_the_recorded_one(tmp_path):

@@ -9,8 +9,7 @@ from safetensors.torch import load_file
 
 from tests.nunchaku import build, flavours, stand_ins
 from tests.nunchaku.recordings import error
-from tests.nunchaku.support import attach, linear, lora, noise, pair, state, write
-from tests.nunchaku.test_fold import dora
+from tests.nunchaku.support import attach, dora, linear, lora, noise, pair, state, write
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 CPU = torch.device("cpu")

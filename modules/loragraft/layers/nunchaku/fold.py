@@ -81,7 +81,7 @@ class FoldMount(Mount):
 
     def _write(self, own: Tensors, with_up: bool) -> None:
         folding, device, dtype = self.folding, self.layer.device, self.layer.dtype
-        tensors = {} if folding.is_low_rank else self._gained(own, device)
+        tensors: dict[str, Tensor] = {} if folding.is_low_rank else self._gained(own, device)
         own.keep_copies(tensors)
         if folding.channels:
             added = {"proj_down": packing.pack_down(folding.down(device, dtype))}
