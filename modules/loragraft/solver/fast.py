@@ -41,7 +41,7 @@ def batch_size(problem: Problem, workspace: int) -> int:
     (rows, cols), width, kind = problem.shape, _width(problem.rank), cheapest(problem)
     between = rows if kind is KroneckerProducts else 0
     thin = 2 * width * (max(3 * rows + cols, rows + 3 * cols) + between)
-    small = 4 * width * width * (7 + rows // RUN)
+    small = 4 * width * width * (8 + rows // RUN)
     each = 2 * kind.entries(problem) + thin + small + cols * (2 * problem.basis_width + 24)
     if kind is not DenseProducts:
         return min(MAX_BATCH, workspace // each)
@@ -54,24 +54,27 @@ def solve_batch(problems: Sequence[Problem], size: int) -> list[Solution | None]
 
     The stack is always padded to `size`: libraries pick their kernels by it, and a result must not depend on company.
     """
-    first, count, dtype = problems[0], len(problems), torch.bfloat16
+    up, down, shares = _factors(problems, size)
+    scales = torch.tensor([scale_of(problem.terms) for problem in problems], dtype=torch.float32, device=up.device)
+    # Copies, since a view would keep the padding alive, and be an inference tensor.
+    ups, downs = up[: len(problems)].clone(), down[: len(problems)].clone().mul_(scales[:, None, None])
+    found = zip(ups, downs, shares, strict=False)
+    return [Solution(LowRank(*pair), share) if 0 < share <= 1 - MIN_LOSS else None for *pair, share in found]
+
+
+@torch.inference_mode()  # it makes each of some 300 calls cheaper
+def _factors(problems: Sequence[Problem], size: int) -> tuple[Tensor, Tensor, list[float]]:
+    """The stack's factors, and the share of the energy that each pair keeps: 0 or NaN if it is of no use."""
+    first, dtype = problems[0], torch.bfloat16
     deltas = cheapest(first)([problem.terms for problem in problems], size, dtype, first.device)
     moments = Moments(problems, deltas, size, dtype, first.device)
     up, pivots = iterate(deltas, moments, _width(first.rank), TOLERANCE, MIN_PIVOT / 4)
-
     down, retained = _projection(deltas, moments, up, first.rank)
     up, down = up[:, :, : first.rank], down[:, : first.rank]
-    shares = torch.where(pivots >= MIN_PIVOT, retained, 0).tolist()[:count]
-    if any(share > 1 - SMALL_LOSS for share in shares):
-        losses = _probed_losses(deltas, moments, up, down).tolist()
-        shares = [1 - loss if share > 1 - SMALL_LOSS else share for share, loss in zip(shares, losses, strict=False)]
-    del deltas
-
-    if count < size or not up.is_contiguous():  # a view would keep the padding alive
-        up, down = up[:count].clone(), down[:count].clone()
-    scales = torch.tensor([scale_of(problem.terms) for problem in problems], dtype=torch.float32, device=first.device)
-    found = zip(up, down.mul_(scales[:, None, None]), shares, strict=True)
-    return [Solution(LowRank(*pair), share) if 0 < share <= 1 - MIN_LOSS else None for *pair, share in found]
+    shares = torch.where(pivots >= MIN_PIVOT, retained.cpu(), 0)
+    if (doubtful := shares > 1 - SMALL_LOSS).any():
+        shares = torch.where(doubtful, 1 - _probed_losses(deltas, moments, up, down).cpu(), shares)
+    return up, down, shares.tolist()
 
 
 def _projection(deltas: Products, moments: Moments, up: Tensor, rank: int) -> tuple[Tensor, Tensor]:

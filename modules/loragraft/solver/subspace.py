@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -36,33 +38,37 @@ def iterate(
     def multiplied(basis: Tensor) -> Tensor:
         return deltas.times(moments.times(deltas.transposed_times(basis)))
 
-    basis, _, pivots = _orthonormal(deltas.times(moments.sample(width, SEED)))
-    running = pivots > 0
-    basis, _, pivots = _orthonormal(multiplied(basis))  # a random basis can't tell where to cut the spectrum
-    running &= pivots > 0
-    older = change = before = None
+    basis, first = _orthonormal(deltas.times(moments.sample(width, SEED)))
+    basis, step = _orthonormal(multiplied(basis))  # a random basis can't tell where to cut the spectrum
+    failed, older, energies = first.failed | step.failed, None, None
+    del first
+    # Launches cost more than the work in them, so the bookkeeping is done on the CPU.
+    running = torch.ones(len(basis), dtype=torch.bool, device="cpu")
+    pivots = torch.zeros(len(basis), device="cpu")
     for rounds in range(2, MAX_ROUNDS + 1):
         image = multiplied(basis)
-        energies = torch.bmm(basis.mT, image).diagonal(dim1=1, dim2=2).float().clamp(min=0)
-        quarter = energies.amin(1)[:, None, None] / 4
-        image.addcmul_(basis, quarter.to(basis.dtype), value=-2)
-        if older is not None and change is not None:
-            image.baddbmm_(older, (change * quarter.square()).to(basis.dtype), alpha=-1)
+        before, energies = energies, torch.bmm(basis.mT, image).diagonal(dim1=1, dim2=2).clamp(min=0)
+        weakest = energies.amin(1).view(-1, 1, 1)
+        image.addcmul_(basis, weakest, value=-1 / 2)
+        if older is not None:
+            image.baddbmm_(older, (step.change * weakest * weakest).to(basis.dtype), alpha=-1 / 16)
         older = basis
-        basis, change, latest = _orthonormal(image)
+        basis, step = _orthonormal(image)
         del image
-        if rounds > MIN_ROUNDS:
-            torch.where(running[:, None, None], basis, older, out=basis)
-        pivots = latest * running if rounds <= MIN_ROUNDS else torch.where(running, latest, pivots)
-        running &= latest > (hopeless if rounds > MIN_ROUNDS else 0)
-        if before is not None:
-            gaining = _still_gaining(energies, before, tolerance, torch.finfo(basis.dtype).eps)
-            if rounds == MIN_ROUNDS:  # early on, outliers leak into all directions and mask their gains
-                gaining |= energies.sum(1) > DOMINATED
-            running &= gaining
-            if not running.any():
-                break
-        before = energies
+        failed |= step.failed
+        if before is None:
+            continue
+        if not running.all():
+            torch.where(running.to(basis.device)[:, None, None], basis, older, out=basis)
+        now, then = torch.stack([energies, before]).cpu().float()
+        pivots = torch.where(running, step.pivots(failed), pivots)
+        gaining = _still_gaining(now, then, tolerance, torch.finfo(basis.dtype).eps)
+        if rounds == MIN_ROUNDS:  # early on, outliers leak into all directions and mask their gains
+            running &= (gaining | (now.sum(1) > DOMINATED)) & (pivots > 0)
+        else:
+            running &= gaining & (pivots > hopeless)
+        if not running.any():
+            break
     return basis, pivots
 
 
@@ -79,20 +85,32 @@ def _still_gaining(energies: Tensor, before: Tensor, tolerance: float, rounding:
     return gain > tolerance * torch.minimum(kept, 10 * lost) + 1e-6 * capped.sum(1)
 
 
-def _orthonormal(columns: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Shifted CholeskyQR: columns·change, the triangular `change`, and the smallest relative pivot (0: failed)."""
+class _Step(NamedTuple):
+    """One orthonormalisation: the triangular `change` that did it, and the Cholesky factor of the Gram matrix."""
+
+    change: Tensor
+    lower: Tensor
+    failed: Tensor
+
+    def pivots(self, failed: Tensor) -> Tensor:
+        """On the CPU: the least share of its length that a column had beside the earlier ones; 0 after a failure."""
+        shares = self.lower.diagonal(dim1=1, dim2=2) / torch.linalg.vector_norm(self.lower, dim=2)
+        return shares.amin(1).cpu().float().masked_fill_(failed.cpu() != 0, 0)
+
+
+def _orthonormal(columns: Tensor) -> tuple[Tensor, _Step]:
+    """Shifted CholeskyQR."""
     half = columns.dtype == torch.bfloat16
     exact = columns if half else columns.double()
     gram = _gram(columns) if half else exact.mT @ exact
-    squares = gram.diagonal(dim1=1, dim2=2).mul_(1 + SHIFTS[columns.dtype]).add_(TINY)
+    gram.diagonal(dim1=1, dim2=2).mul_(1 + SHIFTS[columns.dtype]).add_(TINY)
     lower, failed = torch.linalg.cholesky_ex(gram)
-    pivots = (lower.diagonal(dim1=1, dim2=2) * squares.rsqrt()).amin(1).masked_fill_(failed != 0, 0)
-    change = _inverse(lower, half).mT
+    step = _Step(_inverse(lower, half).mT, lower, failed)
     if not half:
-        return (exact @ change).float(), change, pivots
-    # Rounding `change` would mix strong directions into weak ones, so it is applied as two bfloat16 halves.
-    high = change.bfloat16()
-    return torch.bmm(columns, (change - high).bfloat16()).baddbmm_(columns, high), change, pivots
+        return (exact @ step.change).float(), step
+    # Rounding the change would mix strong directions into weak ones, so it is applied as two bfloat16 halves.
+    high = step.change.bfloat16()
+    return torch.bmm(columns, (step.change - high).bfloat16()).baddbmm_(columns, high), step
 
 
 def _gram(columns: Tensor) -> Tensor:
