@@ -107,6 +107,13 @@ def test_state_dict_has_no_adapter_in_it(requests):
     torch.testing.assert_close(dict(model.state_dict()), before, rtol=0, atol=0)
 
 
+def test_pickling_a_fold_says_so(tmp_path, requests):
+    model = Blocks()
+    attach(model).apply(requests[0])
+    with pytest.warns(UserWarning, match="keeps its folded adapters"):
+        torch.save(model.blocks[2], tmp_path / "layer.pt")
+
+
 def test_a_saved_model_has_no_adapter_in_it(tmp_path):
     source = flavours.float_model("flux")
     model = stand_ins.flux_v2(source)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import sys
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any
 
@@ -35,6 +36,13 @@ class Original:
         if name in self.copies:
             return self.copies[name]
         return packing.first_ranks(current, self.rank) if name in FACTORS and current is not None else current
+
+    def __deepcopy__(self, memo: object) -> Original:
+        return replace(self, copies=dict(self.copies))
+
+    def __getstate__(self) -> dict[str, Any]:
+        warnings.warn("a pickled Nunchaku layer keeps its folded adapters; state_dict() leaves them out", stacklevel=1)
+        return vars(self)
 
 
 def original_of(module: nn.Module) -> Original | None:
