@@ -63,8 +63,8 @@ def test_a_stopped_restores_layer_of_version_1_is_taken_up_and_a_newer_one_is_no
     site, content = attach(model).model.components[""].sites["0"], (SAMPLES / "restore-v1.layer").read_bytes()
     journal.folder.mkdir()
     journal._path(site, 4).write_bytes(content)
-    pair = journal.load(site, 4)
+    pair = journal.load(site, 4, site.weight())
     lost = original()[0].weight - site.weight()
     assert abs(pair.retained - (1 - error(pair.up @ pair.down, lost) ** 2)) < 1e-4
     journal._path(site, 4).write_bytes(content.replace(b'"loragraft.version":"1"', b'"loragraft.version":"2"'))
-    assert journal.load(site, 4) is None
+    assert journal.load(site, 4, site.weight()) is None

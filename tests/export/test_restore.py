@@ -209,7 +209,7 @@ def stop_at(count):
 
 
 @pytest.mark.parametrize(
-    ("change", "again"), [(None, 1), ("damage", 2), ("rank", 3), ("reference", 3), ("calibration", 3)]
+    ("change", "again"), [(None, 1), ("damage", 2), ("rank", 3), ("reference", 3), ("calibration", 3), ("codes", 3)]
 )
 def test_a_stopped_run_resumes_unless_its_layers_are_stale(change, again, small, tmp_path, out, monkeypatch):
     graft, original = small
@@ -222,6 +222,9 @@ def test_a_stopped_run_resumes_unless_its_layers_are_stale(change, again, small,
         first.write_bytes(first.read_bytes()[:-9])
     if change == "reference":
         original[0].weight *= 1.02
+    if change == "codes":
+        model = quantize(chain(), add_skip_keys=False, use_svd=True)
+        graft = attach(model)
     if change == "calibration":
         with graft.calibrating():
             graft.model.roots[""](torch.randn(64, 128))
@@ -270,6 +273,17 @@ def test_a_fine_tune_of_the_matrices_alone_is_refused(model, out):
         other.get_submodule(name).weight *= 1.03
     with pytest.raises(AdapterError, match=r"FluxTransformer2DModel.*was not quantized, and yet it differs"):
         attach(model).restore(other, out)
+
+
+def test_a_dequantized_copy_is_no_original(small, out):
+    graft, twin = small
+    for layer in graft.model.layers:
+        twin.get_submodule(layer.name).weight.copy_(layer.weight().view(layer.shape))
+    with pytest.raises(KeyboardInterrupt):
+        graft.restore(twin, out, progress=stop_at(1))
+    with pytest.raises(AdapterError, match="the very weights"):
+        graft.restore(twin, out)
+    assert not list(out.parent.iterdir())
 
 
 def test_other_refusals(small, tmp_path, out):

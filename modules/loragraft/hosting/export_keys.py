@@ -12,6 +12,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 from loragraft.deltas import Component
 
+_DENOISER_CLASSES = {"unet": r"UNet\w+Model", "transformer": r"(Transformer\w+|DiT\w*)Model"}
 _ATTENTION = re.compile(r"\.(to_[qkv]|to_out)(?:\.0)?$")
 _QKV = (("attn.to_q", "attn.to_k", "attn.to_v"), ("attn.add_q_proj", "attn.add_k_proj", "attn.add_v_proj"))
 _NUNCHAKU_NEEDS = {"ff.net.0.proj": "ff.net.2", "ff_context.net.0.proj": "ff_context.net.2", "proj_out": "proj_mlp"}
@@ -20,9 +21,8 @@ _FLUX_BLOCK = re.compile(r"((?:single_)?transformer_blocks\.\d+\.)(.+)")
 
 def prefix_of(component: Component) -> str:
     """A bare diffusers model is named as a pipeline would name it."""
-    if component.name or ("_class_name" not in component.config and "_use_default_values" not in component.config):
-        return component.name
-    return "unet" if component.class_name.startswith("UNet") else "transformer"
+    found = (prefix for prefix, pattern in _DENOISER_CLASSES.items() if re.search(pattern, component.class_name))
+    return component.name or next(found, "")
 
 
 def keys_of(component: Component, name: str) -> tuple[str, str, str]:

@@ -8,10 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
+from torch import Tensor
+
 from loragraft.adapters.header import read_header
 from loragraft.calibration import Calibration
 from loragraft.calibration.fingerprint import combined, component_fingerprint
-from loragraft.deltas import Dense
+from loragraft.deltas import Dense, Weighting
 from loragraft.errors import AdapterError
 from loragraft.hosting.export_file import OPS, LoraFile, Pair, Progress, fused_copies, key_of, pair_of, weighting_of
 from loragraft.hosting.report import Report
@@ -88,12 +90,14 @@ class Restoration:
 
     def run(self, calibration: Calibration | None, kind: str, progress: Progress | None = None) -> Report:
         file, statistics = self._file, None if calibration is None else calibration.id
-        journal = Journal(file.path, ascii((self._checkpoint, self._reference.identity, statistics, kind)))
+        journal = Journal(file.path, ascii((self._reference.identity, statistics, kind)))
         try:
             for done, (site, rank) in enumerate(self._ranks.items(), 1):
-                if (pair := journal.load(site, rank)) is None:
-                    pair = self._solved(site, rank, calibration, kind)
-                    journal.save(pair, rank)
+                weight = _quantized_weight(site)
+                if (pair := journal.load(site, rank, weight)) is None:
+                    pair = self._solved(site, weight, rank, weighting_of(site, calibration, kind))
+                    journal.save(pair, rank, weight)
+                del weight
                 if len(pair.down):
                     file.pairs.append(pair)
                 else:
@@ -112,8 +116,8 @@ class Restoration:
         journal.clear()
         return report
 
-    def _solved(self, site: LayerSite, rank: int, calibration: Calibration | None, kind: str) -> Pair:
-        error, weighting = quantization_error(self._reference, site), weighting_of(site, calibration, kind)
+    def _solved(self, site: LayerSite, weight: Tensor, rank: int, weighting: Weighting | None) -> Pair:
+        error = quantization_error(self._reference, site, weight)
         (solution,) = solve([Problem([Dense(error)], weighting, rank, error.device)])
         pair, source = pair_of(site, solution.factors), None if weighting is None else weighting.source
         return replace(pair, exact=solution.exact, retained=solution.retained, weighting=source)
@@ -143,6 +147,13 @@ def _quantized_sites(model: Model) -> Iterator[LayerSite]:
             if is_quantized(site) and site not in copies and site.holders[0] not in seen:
                 seen.add(site.holders[0])
                 yield site
+
+
+def _quantized_weight(site: LayerSite) -> Tensor:
+    try:
+        return site.weight()
+    except AdapterError as error:
+        raise AdapterError(f"{key_of(site)} can't be restored, since its weight can't be read ({error})") from error
 
 
 def _fingerprint(model: Model, components: list[str]) -> str:

@@ -46,9 +46,8 @@ def check(reference: Reference, component: Component, sites: Sequence[LayerSite]
         yield f"{len(differing)} biases or norms differ from the reference's, such as {differing[0]}"
 
 
-def quantization_error(reference: Reference, site: LayerSite) -> Tensor:
+def quantization_error(reference: Reference, site: LayerSite, quantized: Tensor) -> Tensor:
     """Float weight − quantized weight."""
-    quantized = site.weight()
     original = reference.weight(site, quantized.device)
     if _is_rescaled(site):
         _rescale(original, quantized)

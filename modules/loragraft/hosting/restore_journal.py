@@ -7,6 +7,9 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+import torch
+from torch import Tensor
+
 from loragraft.adapters.header import read_header
 from loragraft.adapters.tensors import Tensors
 from loragraft.errors import AdapterError
@@ -20,14 +23,15 @@ _OURS = re.compile(r"[0-9a-f]{32}\.layer|\.[0-9a-f]{32}\.tmp")
 class Journal:
     """One safetensors file to a layer, under a suffix that no WebUI lists as a LoRA.
 
-    `run` stands for all that a layer's result depends on besides its rank. Another run's layers are not found.
+    `run` stands for the reference and the calibration. A layer made from others, at another rank or for other codes is
+    not taken up. SDNQ's own SVD is random, so a model that is quantized on load has other codes every time.
     """
 
     def __init__(self, output: Path, run: str) -> None:
         self.folder = output.with_name(f"{output.name}.partial")
         self._run = run
 
-    def load(self, site: LayerSite, rank: int) -> Pair | None:
+    def load(self, site: LayerSite, rank: int, weight: Tensor) -> Pair | None:
         """None for a layer that is still to do, which includes one whose file is damaged or of another version."""
         try:
             header = read_header(self._path(site, rank))
@@ -36,16 +40,18 @@ class Journal:
             fits = (len(up), down.shape[1]) == site.size and up.shape[1] == len(down) and up.dtype == stored_dtype(site)
             if not fits or (fields["loragraft.format"], fields["loragraft.version"]) != (FORMAT, str(VERSION)):
                 return None
+            if not torch.allclose(tensors["sample"], _sample(weight), rtol=1e-3):
+                return None
             retained = float(fields["retained"])
             return Pair(site, up, down, None, fields["exact"] == "True", retained, fields["weighting"] or None)
-        except (AdapterError, LookupError, ValueError):
+        except (AdapterError, LookupError, ValueError, RuntimeError):
             return None
 
-    def save(self, pair: Pair, rank: int) -> None:
+    def save(self, pair: Pair, rank: int, weight: Tensor) -> None:
         self.folder.mkdir(exist_ok=True)
         fields = {"layer": key_of(pair.site), "exact": str(pair.exact), "retained": repr(pair.retained)}
         fields |= {"weighting": pair.weighting or "", "loragraft.format": FORMAT, "loragraft.version": str(VERSION)}
-        tensors = {"up": pair.up.contiguous(), "down": pair.down.contiguous()}
+        tensors = {"up": pair.up.contiguous(), "down": pair.down.contiguous(), "sample": _sample(weight)}
         write_whole(self._path(pair.site, rank), tensors, fields, overwrite=True)
 
     def forget(self, site: LayerSite, rank: int) -> None:
@@ -64,3 +70,7 @@ class Journal:
     def _path(self, site: LayerSite, rank: int) -> Path:
         name = hashlib.sha256(ascii((self._run, key_of(site), rank)).encode()).hexdigest()[:32]
         return self.folder / f"{name}.layer"
+
+
+def _sample(weight: Tensor) -> Tensor:
+    return weight.diagonal()[:256].cpu().clone(memory_format=torch.contiguous_format)
