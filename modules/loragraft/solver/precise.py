@@ -11,7 +11,7 @@ from loragraft.solver.problem import Problem, Solution
 from loragraft.solver.products import FactorProducts, Products, cheapest, scale_of, summed
 from loragraft.solver.subspace import iterate
 
-TOLERANCE = 0.003
+TOLERANCE = 0.012
 NOISE = 1e-12
 """A direction with a smaller share of the energy can't be told from float32's rounding."""
 NEGLIGIBLE = 1e-8
