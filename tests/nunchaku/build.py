@@ -1,10 +1,11 @@
 """diffusers' real Nunchaku layers, on the emulated kernels, and a quantizer to fill them."""
 
 import importlib
+import sys
 from functools import cache
 from types import SimpleNamespace
-from unittest import mock
 
+import pytest
 import torch
 
 from tests.nunchaku import emulation
@@ -14,10 +15,13 @@ from tests.nunchaku.layouts import from_nibbles, read, to_nibbles, write
 @cache
 def diffusers_layers():
     """diffusers' layer module, which would download its kernels on import."""
-    with (
-        mock.patch("diffusers.utils.constants.DIFFUSERS_TRUST_REMOTE_KERNELS", True),
-        mock.patch("kernels.get_kernel", return_value=SimpleNamespace(ops=emulation)),
-    ):
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr("diffusers.utils.constants.DIFFUSERS_TRUST_REMOTE_KERNELS", True)
+        importlib.import_module("diffusers.quantizers.nunchaku")
+        patches.setattr("diffusers.utils.is_kernels_available", lambda: True)
+        patches.setattr("diffusers.utils.is_kernels_version", lambda *_: True)
+        kernels = SimpleNamespace(get_kernel=lambda *_, **__: SimpleNamespace(ops=emulation))
+        patches.setitem(sys.modules, "kernels", kernels)
         return importlib.import_module("diffusers.quantizers.nunchaku.utils")
 
 
