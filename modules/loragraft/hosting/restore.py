@@ -80,6 +80,7 @@ class Restoration:
                 self._ranks[site] = own
         if not self._ranks:
             raise AdapterError("{}: no layer is left to restore; {} is {}".format(file.path, *file.skipped[0]))
+        _quantized_weight(next(iter(self._ranks)))  # some engines give none
         for name in self._reference.components:
             if sites := [site for site in self._ranks if site.component == name]:
                 file.warnings += check(self._reference, model.components[name], sites)
