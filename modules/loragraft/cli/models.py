@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import re
 import warnings
 from importlib import import_module
 from pathlib import Path
@@ -14,6 +15,8 @@ from loragraft import Settings, demo
 from loragraft.settings import CALIBRATIONS, MODES, ROUTES
 
 DENOISERS = ("transformer", "transformer_2", "unet")
+ROOT_CONFIGS = ("model_index.json", "config.json")
+HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 DTYPES = ("float32", "bfloat16", "float16")
 
 
@@ -88,13 +91,15 @@ def load(args: argparse.Namespace) -> Any:
 def outline(name: str | None) -> Any:
     """The model on the meta device, from its configuration alone: no weight is read or downloaded."""
     name = str(demo.MODEL) if name is None else name
-    config = _root_config(name)
+    folder = _configs(name)
+    config = _root_config(name, folder)
     if not _is_pipeline(config):
         return _empty(_class_of(name, config), config)
     # A pipeline's constructor wants tokenizers too, and hosting needs only its modules and its class's name.
     pipeline = type(config["_class_name"], (), {})()
     for component, origin in config.items():
-        if isinstance(origin, list) and None not in origin and (part := _config(name, f"{component}/config.json")):
+        if isinstance(origin, list) and None not in origin and (file := folder / component / "config.json").exists():
+            part = _read_json(file)
             setattr(pipeline, component, _empty(_class_of(name, part), part))
     return pipeline
 
@@ -112,7 +117,7 @@ def _device(args: argparse.Namespace) -> Any:
 
 
 def _pretrained(name: str, dtype: Any) -> Any:
-    config = _root_config(name)
+    config = _root_config(name, _configs(name))
     from diffusers import DiffusionPipeline
 
     import_module("sdnq")  # registers its quantizer, for checkpoints that were saved with it
@@ -137,30 +142,28 @@ def _quantize(model: Any, quantization: str, device: Any) -> None:
         sdnq_post_load_quant(denoiser, weights_dtype=quantization, quantization_device=device, return_device="cpu")
 
 
-def _root_config(name: str) -> dict[str, Any]:
+def _configs(name: str) -> Path:
+    """The folder with a model's configuration. Of a Hugging Face repository, nothing else is fetched."""
     path = Path(name)
-    if path.is_file():
+    if path.is_dir():
+        return path
+    if path.exists():
         raise ValueError(f"{name!r} is a file; --model takes a folder in the diffusers layout, or a Hugging Face id")
-    if not path.exists() and (path.is_absolute() or name.startswith(".") or len(path.parts) > 2):
+    if not HUB_ID.fullmatch(name):
         raise FileNotFoundError(f"{name!r}: no such folder")
-    if config := _config(name, "model_index.json") or _config(name, "config.json"):
-        return config
-    raise ValueError(f"{name!r} is not a model: it has neither model_index.json nor config.json")
-
-
-def _config(name: str, file: str) -> dict[str, Any] | None:
-    """A JSON file of a folder or of a Hugging Face repository, or None if it has no such file."""
-    from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub import snapshot_download
 
     try:
-        path = Path(name, file) if Path(name).is_dir() else Path(hf_hub_download(name, file))
-    except (errors.LocalEntryNotFoundError, errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        if _is_offline_miss(name, error):
-            return None
+        return Path(snapshot_download(name, allow_patterns=[*ROOT_CONFIGS, "*/config.json"]))
+    except (OSError, ValueError) as error:
         raise OSError(f"{name!r} is no folder, and can't be had from Hugging Face: {error}") from error
-    except errors.EntryNotFoundError:
-        return None
-    return _read_json(path) if path.exists() else None
+
+
+def _root_config(name: str, folder: Path) -> dict[str, Any]:
+    for file in ROOT_CONFIGS:
+        if (folder / file).exists():
+            return _read_json(folder / file)
+    raise ValueError(f"{name!r} is not a model: it has neither {' nor '.join(ROOT_CONFIGS)}")
 
 
 def _read_json(path: Path) -> dict[str, Any]:
@@ -171,14 +174,6 @@ def _read_json(path: Path) -> dict[str, Any]:
     if not isinstance(config, dict):
         raise ValueError(f"{str(path)!r} is not a JSON object")
     return config
-
-
-def _is_offline_miss(name: str, error: Exception) -> bool:
-    """Offline, a file that a cached repository lacks looks like one that was never downloaded."""
-    from huggingface_hub import errors, try_to_load_from_cache
-
-    cached = (try_to_load_from_cache(name, file) for file in ("model_index.json", "config.json"))
-    return isinstance(error, errors.LocalEntryNotFoundError) and any(isinstance(path, str) for path in cached)
 
 
 def _is_pipeline(config: dict[str, Any]) -> bool:
