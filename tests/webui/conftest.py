@@ -24,6 +24,7 @@ def write_adapters(folder):
     save_file({key: value for key, value in gold.items() if "single_" in key}, folder / "singles.safetensors")
     stray = {f"{HOSTILE}\nERROR forged.lora_{side}.weight": torch.ones(4, 4) for side in "AB"}
     save_file(gold | stray, folder / "stray.safetensors")
+    save_file(gold | {"bundle_emb.gilded.clip_l": torch.ones(1, 128)}, folder / "bundled.safetensors")
     (folder / "torn.safetensors").write_bytes(demo.LORA.read_bytes()[:-999])
     (folder / "styles").mkdir()
     shutil.copy(demo.LORA, folder / "styles" / "my_lowpoly v1.5.safetensors")

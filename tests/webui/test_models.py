@@ -74,6 +74,7 @@ def test_offload(spoiled, mode):
 
 def test_an_unloaded_model_is_freed(spoiled):
     spoiled.picture("<lora:gold:1@0,0@1><lora:glow:1>", settings={"loragraft_capture": True})
+    spoiled.probe("drop_the_webuis_references")
     assert spoiled.probe("living_denoisers") == spoiled.probe("living_grafts") == 1
     spoiled.post("unload-checkpoint")
     status = spoiled.get("loragraft/status")

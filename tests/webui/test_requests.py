@@ -149,7 +149,9 @@ def test_a_failed_request_has_no_adapter_and_says_why(webui, tags, cause):
 def test_a_strangers_keys_stay_text(webui):
     picture = webui.picture("<lora:stray:1>")
     assert picture == webui.gold
-    assert HOSTILE in picture.fields["loragraft warning"] and picture.fields["loragraft mode"] == "auto"
+    assert "<img" not in picture.parameters
+    assert HOSTILE.strip("<>") in picture.fields["loragraft warning"] and picture.fields["loragraft mode"] == "auto"
+    assert "loragraft: 'stray.safetensors': 2 keys are not used" in webui.log()
     assert "\nERROR forged" not in webui.log() + picture.parameters
     assert len(webui.get("loragraft/report")["adapters"][0]["skipped"]) == 2
 
@@ -173,6 +175,11 @@ def test_a_request_is_handed_back_whole_and_reversibly(webui, tags, settings, re
     assert webui.picture("<lora:gold:nan>", settings={"lora_apply_te": True}) == webui.base
     assert webui.probe("weights") == weights
     assert webui.get("options").get("lora_fuse_native", True) is True
+
+
+def test_bundled_embeddings_go_to_the_webui(spoiled):
+    assert spoiled.picture("<lora:bundled:1>") == spoiled.gold
+    assert "gilded" in spoiled.probe("embeddings")
 
 
 def test_a_stack_mode_needs_a_stack(webui):

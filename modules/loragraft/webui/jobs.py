@@ -77,9 +77,9 @@ class Jobs:
         """Write the last request into the Lora folder. Returns a line for the user."""
         path = _new_file(name)
         with self._job("Exporting") as graft:
-            if not self._network.last_uses:
+            if not self._network.last.uses:
                 raise JobError("There is nothing to export: generate with the adapters first.")
-            self._network.host(graft, self._network.last_uses)
+            self._network.host(graft, self._network.last.uses)
             return _announce(path, graft.export(path, progress=self._advance))
 
     def restore(self, checkpoint: str, name: str, rank: int) -> str:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,14 +26,14 @@ TEXT_ENCODERS_OFF = "its text-encoder layers are off until you tick 'LoRA native
 
 
 class Network:
-    """`last` is what became of the latest request, and `last_uses` is that request if we hosted it."""
+    """`last` is what became of the latest request."""
 
     name = "lora"
 
     def __init__(self, inner: Any) -> None:
         self.inner, self.session = inner, Session()
         self.last = Outcome()
-        self.last_uses: dict[str, Use] = {}
+        self._recording = True
         self._inner_filters: dict[str, Any] = {}
         self._schedule_hooks: list[Any] = []
         self._on_text_encoders: object = None
@@ -51,7 +52,6 @@ class Network:
         self.end_schedules()
         if not hires:
             parameters.erase(p.extra_generation_params)
-            self.last_uses = {}
         try:
             outcome = self._serve(p, params_list, choices, {"step": step, "include": include, "exclude": exclude})
         except Exception as error:  # the WebUI would log it and generate anyway, with the previous adapters on
@@ -61,7 +61,8 @@ class Network:
             notices.warn(f"{outcome.headline}. This image has no adapter.")
             self._remove_all(p)
         parameters.record(p.extra_generation_params, outcome, choices.settings, hires)
-        if not hires or (outcome.state != "none" and self.last.state != "failed"):
+        outranked = hires and (outcome.state == "none" or self.last.state == "failed")  # by the first pass
+        if self._recording and not outranked:
             self.last = outcome
 
     def deactivate(self, p: Any, force: bool = False) -> None:
@@ -82,18 +83,18 @@ class Network:
     @contextmanager
     def unrecorded(self) -> Iterator[None]:
         """For generations of our own, which are not the user's last request."""
-        last = self.last, self.last_uses
+        self._recording = False
         try:
             yield
         finally:
-            self.last, self.last_uses = last
+            self._recording = True
 
     def take_over(self, p: Any, settings: Settings) -> Graft:
         self._clear_inner(p)
         self.session.survey()  # it reloads a compiled model to remove an adapter
         return self.session.attach(settings)
 
-    def host(self, graft: Graft, uses: dict[str, Use], same_image: bool = False) -> Report:
+    def host(self, graft: Graft, uses: Mapping[str, Use], same_image: bool = False) -> Report:
         report = graft.adjust(uses) if same_image else graft.apply(uses)
         adapted = {layer.adapter for layer in report.layers if layer.component.startswith("text_encoder")}
         state = [(entry.stamp(), entry.use) for entry in graft.request if entry.label in adapted]
@@ -127,13 +128,13 @@ class Network:
         builtin.load_embeddings(report)
         builtin.list_as_loaded(p, request.names, request.files)
         notices.inform(f"{report.summary()} ({report.seconds:.2f} s)")
-        self.last_uses = uses
         remarks = [
             f"{Path(adapter.adapter).name}: {TEXT_ENCODERS_OFF}"
             for adapter in report.adapters
             if not request.text_encoders and any(name.startswith("text_encoder") for name in adapter.components)
         ]
-        return Outcome.of(report, dict(zip(request.paths, request.names, strict=True)), warnings, remarks)
+        outcome = Outcome.of(report, dict(zip(request.paths, request.names, strict=True)))
+        return replace(outcome, warnings=[*warnings, *outcome.warnings], remarks=remarks, uses=uses)
 
     def _hand_back(self, p: Any, params_list: Sequence[Any], filters: dict[str, Any]) -> None:
         """Leave the model altogether: the WebUI replaces tensors and modules as it applies an adapter."""
@@ -141,7 +142,8 @@ class Network:
         if self.session.quantized:
             tags = [params.items for params in params_list]
             self._text_encoders_have((tags, filters["exclude"]) if tags else None)
-        self._inner_filters = filters
+        if params_list:
+            self._inner_filters = filters
         with builtin.unfused(self.session.quantized):
             self.inner.activate(p, params_list, **filters)
 

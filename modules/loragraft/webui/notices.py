@@ -8,12 +8,14 @@ import gradio as gr
 from modules.logger import log
 
 LONGEST = 900  # the WebUI's log panel cuts at 1,024
+LOOKALIKES = str.maketrans({'"': "'", "\\": "/", "<": "‹", ">": "›"})
+"""SD.Next quotes the values of an image's parameters loosely, and puts the whole string into its page as HTML."""
 
 
 def one_line(text: object) -> str:
-    """Text that can neither start a log line, steer a terminal, nor end a quoted value in an image's parameters."""
+    """Text that can neither start a log line, steer a terminal, nor break out of an image's parameters."""
     printable = "".join(character if character.isprintable() else " " for character in str(text))
-    line = printable.replace('"', "'").replace("\\", "/")
+    line = printable.translate(LOOKALIKES)
     return line if len(line) <= LONGEST else line[: LONGEST - 1] + "…"
 
 
@@ -29,14 +31,13 @@ def warn(text: object) -> None:
         gr.Warning(line)
 
 
-class _Relay(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        (warn if record.levelno >= logging.WARNING else inform)(record.getMessage())
-
-
 def relay_library_log() -> None:
     """What the library logs, such as unused keys or a calibration that can't be stored, reaches the user too."""
     library = logging.getLogger("loragraft")
-    library.addHandler(_Relay())
     library.setLevel(logging.INFO)
-    library.propagate = False
+    library.addFilter(_relay)  # not a handler: SD.Next replaces every logger's handlers once it has started
+
+
+def _relay(record: logging.LogRecord) -> bool:
+    (warn if record.levelno >= logging.WARNING else inform)(record.getMessage())
+    return False

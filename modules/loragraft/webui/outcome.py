@@ -11,6 +11,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
+from loragraft.settings import Use
+
 if TYPE_CHECKING:
     from loragraft.hosting.report import AdapterReport, LayerReport, Report
 
@@ -21,7 +23,7 @@ _serials = itertools.count()
 class Outcome:
     """`state` is none, exact, compressed, handed back or failed. `names` has the tags' names for the report's paths.
 
-    `warnings` concern the image; `remarks` are only for whoever opens the tab.
+    `warnings` concern the image; `remarks` are only for whoever opens the tab. `uses` is the request, if hosted.
     """
 
     state: str = "none"
@@ -30,13 +32,12 @@ class Outcome:
     remarks: Sequence[str] = ()
     report: Report | None = None
     names: Mapping[str, str] = field(default_factory=dict)
+    uses: Mapping[str, Use] = field(default_factory=dict)
     serial: int = field(default_factory=_serials.__next__)
 
     @classmethod
-    def of(
-        cls, report: Report, names: Mapping[str, str], warnings: Sequence[str] = (), remarks: Sequence[str] = ()
-    ) -> Outcome:
-        return cls(*_verdict(report.adapters), [*warnings, *report.warnings], remarks, report, names)
+    def of(cls, report: Report, names: Mapping[str, str]) -> Outcome:
+        return cls(*_verdict(report.adapters), report.warnings, report=report, names=names)
 
     @classmethod
     def failed(cls, error: BaseException, folder: Path) -> Outcome:

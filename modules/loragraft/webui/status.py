@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 CALIBRATION_ADVICE = {
     "off": "Compression uses plain SVD. Choose statistics in Settings to keep more.",
     "none": "Press Calibrate now, or switch on automatic calibration in Settings.",
-    "capturing": "Just generate: it finishes by itself. Exact adapters don't need it.",
+    "capturing": "It finishes by itself as images are generated. Exact adapters don't need it.",
     "storing": "It takes effect at the next request.",
     "stored": "Compressed adapters use it. There is nothing to do.",
 }

@@ -99,7 +99,7 @@ def _restore(jobs: Jobs) -> Action:
 def _list(label: str, elem_id: str, choices: Callable[[], list[str]]) -> gr.Dropdown:
     with gr.Row():
         dropdown = gr.Dropdown(choices(), label=label, scale=4, elem_id=elem_id)
-        refresh = gr.Button("Refresh list", size="sm", min_width=90, elem_id=f"{elem_id}_refresh")
+        refresh = gr.Button("Refresh list", size="sm", scale=0, min_width=110, elem_id=f"{elem_id}_refresh")
     refresh.click(lambda: gr.update(choices=choices()), outputs=dropdown, show_progress="hidden")
     return dropdown
 

@@ -4,6 +4,7 @@ It takes the same command line as the real launch.py, so that one harness starts
 """
 
 import importlib.util
+import logging
 import sys
 import threading
 
@@ -44,6 +45,8 @@ def main():
     script_callbacks.fire("app_started", demo, app)
     if shared.opts.sd_checkpoint_autoload:
         sd_models.reload_model_weights()
+    for name in list(logging.root.manager.loggerDict):
+        logging.getLogger(name).handlers = log.handlers
     log.info(f"Startup time: ready at {url}")
     threading.Event().wait()
 

@@ -97,6 +97,11 @@ def run_offloaded_on_cpu():
                 module._hf_hook.execution_device = torch.device("cpu")
 
 
+def embeddings():
+    database = shared.sd_model.embedding_db
+    return [*database.word_embeddings, *database.skipped_embeddings]
+
+
 def hold_queue():
     call_queue.queue_lock.acquire()
 

@@ -9,6 +9,14 @@ from modules import prompt_parser_diffusers, script_callbacks, sd_checkpoint, sd
 unloaded = None
 
 
+class EmbeddingDatabase:
+    def __init__(self):
+        self.word_embeddings, self.skipped_embeddings = {}, {}
+
+    def load_diffusers_embedding(self, filename=None, data=None):
+        self.word_embeddings.update(data)
+
+
 def unload_model_weights(op="model"):
     global unloaded
     unloaded = shared.sd_model  # the object lingers, so nothing that waits for its end hears of this
@@ -30,6 +38,7 @@ def reload_model_weights():
     unload_model_weights()
     checkpoint = sd_checkpoint.checkpoints_list[shared.opts.sd_model_checkpoint]
     pipe = diffusers.FluxPipeline.from_pretrained(checkpoint.path)
+    pipe.embedding_db = EmbeddingDatabase()
     pipe.set_progress_bar_config(disable=True)
     if "Model" in shared.opts.sdnq_quantize_weights:
         sdnq_post_load_quant(pipe.transformer, weights_dtype=shared.opts.sdnq_quantize_weights_mode)

@@ -17,7 +17,7 @@ def generate(prompt, overrides):
     )
     with call_queue.queue_lock:
         text = processing.process_images(p).infotexts[0]
-    return html.escape(text), f"Time: {time.time()}"
+    return text, html.escape(text), f"Time: {time.time()}"
 
 
 def paste(text):
@@ -35,7 +35,8 @@ def text_tab():
     with gr.Blocks(analytics_enabled=False) as blocks:
         prompt = gr.Textbox(lines=3, show_label=False, elem_id="txt2img_prompt")
         overrides = gr.Dropdown([], multiselect=True, label="Override settings", elem_id="txt2img_override_settings")
-        outputs = [gr.HTML(elem_id="html_info_formatted_txt2img"), gr.HTML(elem_id="html_log_txt2img")]
+        raw = gr.HTML(visible=False)  # the parameters, unescaped
+        outputs = [raw, gr.HTML(elem_id="html_info_formatted_txt2img"), gr.HTML(elem_id="html_log_txt2img")]
         gr.Button("Generate", elem_id="txt2img_generate").click(generate, [prompt, overrides], outputs)
         gr.Button("Restore", elem_id="txt2img_paste").click(paste, [prompt], [prompt, overrides])
     return blocks, "Text", "txt2img"
