@@ -58,7 +58,10 @@ LAYERS = {
 
 def build(how, dtype):
     if how is not None:
-        return tiny_flux(dtype=dtype, **how)
+        model = tiny_flux(dtype=dtype, **how)
+        for parameter in model.parameters():  # diffusers can't write SDNQ's transposed 16-bit factors to disk
+            parameter.data = parameter.data.contiguous()
+        return model
     model = tiny_flux(None, dtype=dtype)
     model.enable_layerwise_casting(torch.float8_e4m3fn, dtype)
     return model

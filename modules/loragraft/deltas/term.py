@@ -6,7 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
@@ -96,7 +96,8 @@ class Term(ABC):
 
     def balanced(self: T) -> T:
         """The same matrix, with factors that neither grow nor shrink a row much. float16 has little range to spare."""
-        changed, scale = {}, self.scale
+        changed: dict[str, Any] = {}
+        scale = self.scale
         for name in self.parts:
             part = getattr(self, name)
             if isinstance(part, Term):
@@ -110,8 +111,9 @@ class Term(ABC):
 
     def map(self: T, change: Callable[[Tensor], Tensor]) -> T:
         """This term with every tensor replaced."""
-        held = {name: part for name in self.parts if (part := getattr(self, name)) is not None}
-        return replace(self, **{n: change(p) if isinstance(p, Tensor) else p.map(change) for n, p in held.items()})
+        held = [(name, part) for name in self.parts if (part := getattr(self, name)) is not None]
+        changed: dict[str, Any] = {n: change(p) if isinstance(p, Tensor) else p.map(change) for n, p in held}
+        return replace(self, **changed)
 
     def to(self: T, device: torch.device | str | None = None, dtype: torch.dtype | None = None) -> T:
         """`dtype` is for floating-point tensors only."""

@@ -11,11 +11,10 @@ from torch import Tensor
 class Weighting:
     """A root S = [diag(root), basis] of the inputs' second moment: C ≈ S·Sᵀ = diag(root²) + basis·basisᵀ.
 
-    root: (in,). basis: (in, k), or None for a diagonal C. mean: (in,), where it is known.
+    root: (in,). basis: (in, k), or None for a diagonal C.
     source: what it was made from, for the report: "rms", "covariance", ...
     """
 
     root: Tensor
     basis: Tensor | None = None
-    mean: Tensor | None = None
     source: str = "rms"

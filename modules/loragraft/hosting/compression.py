@@ -48,7 +48,6 @@ class Compressed:
     """What stands in for a job's terms. `weighting` names the statistics used, if any."""
 
     terms: tuple[Term, ...]
-    bias: Tensor | None
     exact: bool
     retained: float
     weighting: str | None
@@ -132,7 +131,7 @@ def _solved(batch: Sequence[_Waiting]) -> Iterator[tuple[Any, Compressed]]:
             retained = max(0.0, 1 - (1 - retained) * waiting.share)
         yield (
             waiting.ticket,
-            Compressed((term,), None, exact, retained, None if weighting is None else weighting.source),
+            Compressed((term,), exact, retained, None if weighting is None else weighting.source),
         )
 
 

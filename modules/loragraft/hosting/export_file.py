@@ -145,7 +145,7 @@ def weighting_of(site: LayerSite, calibration: Calibration | None, kind: str) ->
     if len(found) == 1:
         return found[0]
     bases = [each.root.new_zeros(len(each.root), 0) if each.basis is None else each.basis for each in found]
-    return replace(found[0], root=torch.cat([each.root for each in found]), basis=torch.block_diag(*bases), mean=None)
+    return replace(found[0], root=torch.cat([each.root for each in found]), basis=torch.block_diag(*bases))
 
 
 def write_whole(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str], overwrite: bool) -> None:

@@ -88,7 +88,7 @@ class Graft:
             standing = self._stand(entries, prepared, strengths, calibration)
             warnings = [notice for entry, each in pairs for notice in self._notices(entry, each)]
             sources = [each.source(entry.label) for entry, each in pairs]
-            report = Report(standing.rows, strengths, sources, warnings, calibration and calibration.id)
+            report = Report(standing.rows, strengths, sources, warnings, calibration.id if calibration else None)
             if warnings and prepared != self._standing.prepared:
                 log.warning("%s", "; ".join(warnings))
             self._swap(standing, entries, strengths)  # last, so that no error can follow the change

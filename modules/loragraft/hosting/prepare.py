@@ -56,11 +56,10 @@ class Piece:
         return sum(term.max_rank for term in terms)
 
     def with_result(self, result: Compressed) -> Piece:
-        biases = [_resting(bias) for bias in (self.delta.bias, result.bias) if bias is not None]
         terms = (*self.delta.terms, *_at_rest(result.terms, self.layer))
         return replace(
             self,
-            delta=Delta(terms, sum(biases[1:], biases[0]) if biases else None),
+            delta=Delta(terms, self.delta.bias),
             exact=self.exact and result.exact,
             retained=self.retained * result.retained,
             weighting=result.weighting,
@@ -117,7 +116,7 @@ def outline(entry: Entry, model: Model, settings: Settings) -> Prepared:
     for job in _plan(adapter.outline(), entry, model, settings, pieces):
         shape = job.terms[0].shape
         factors = stand_in(shape, min(job.rank, *shape))
-        pieces[job.ticket] = pieces[job.ticket].with_result(Compressed((factors,), None, False, math.nan, None))
+        pieces[job.ticket] = pieces[job.ticket].with_result(Compressed((factors,), False, math.nan, None))
     return Prepared(pieces, list(adapter.skipped), list(adapter.warnings), False, 0.0)
 
 

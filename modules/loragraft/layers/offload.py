@@ -46,6 +46,8 @@ def resident(lineage: Sequence[nn.Module]) -> Iterator[None]:
             group = _nearest_group(lineage)
             group.onload_()
             undo.callback(group.offload_)
+            if group.stream is not None:  # it copies on a stream of its own, and doesn't wait
+                group.stream.synchronize()
         yield
 
 

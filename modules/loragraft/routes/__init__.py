@@ -1,1 +1,1 @@
-"""The ways in which a layer can carry terms: beside it (branch), in its own channel (fold), or in one kernel (fused)."""
+"""How a layer carries terms: beside it (branch), in its own channel (fold), or in one kernel (fused)."""

@@ -73,7 +73,8 @@ class LinearBranch(Interceptor):
         else:
             y = writable(call(x, *args, **kwargs))
         y = self.add_terms(module, x, y, held)
-        return y if held.biases is None else self.channels_first(self.channels_last(y).add_(held.bias()))
+        bias = held.bias()
+        return y if bias is None else self.channels_first(self.channels_last(y).add_(bias))
 
     def add_terms(self, module: Any, x: Tensor, y: Tensor, held: Held) -> Tensor:
         if held.up is not None and held.down is not None:

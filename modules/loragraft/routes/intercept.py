@@ -153,7 +153,7 @@ def _wrap(module: nn.Module) -> _Link:
 def _places(module: nn.Module) -> list[Place]:
     """Every place that keeps a forward of this module: the module, accelerate, diffusers' hooks."""
     state = vars(module)
-    holders = (state, *map(vars, getattr(state.get("_diffusers_hook"), "_fn_refs", ())))
+    holders = [state, *(vars(each) for each in getattr(state.get("_diffusers_hook"), "_fn_refs", ()))]
     return [(each, key) for each in holders for key in ("forward", "_old_forward", "original_forward") if key in each]
 
 

@@ -35,8 +35,8 @@ class Strengths:
     def set(self, values: Sequence[float]) -> None:
         """Give every slot its strength."""
         if self._layout is None:
-            slots, factors, counts = np.array(self._runs, dtype=np.float64).reshape(-1, 3).T
-            self._layout = slots.astype(np.int64), factors, counts.astype(np.int64)
+            runs = np.array(self._runs, dtype=np.float64).reshape(-1, 3)
+            self._layout = runs[:, 0].astype(np.int64), runs[:, 1], runs[:, 2].astype(np.int64)
         slots, factors, counts = self._layout
         self.values = values
         self._host = torch.from_numpy((np.asarray(values)[slots] * factors).astype(np.float32).repeat(counts))
