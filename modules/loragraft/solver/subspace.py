@@ -40,7 +40,9 @@ def iterate(
 
     basis, first = _orthonormal(deltas.times(moments.sample(width, SEED)))
     basis, step = _orthonormal(multiplied(basis))  # a random basis can't tell where to cut the spectrum
-    failed, older, energies = first.failed | step.failed, None, None
+    failed = first.failed | step.failed
+    older: Tensor | None = None
+    energies: Tensor | None = None
     del first
     # Launches cost more than the work in them, so the bookkeeping is done on the CPU.
     running = torch.ones(len(basis), dtype=torch.bool, device="cpu")
