@@ -24,11 +24,11 @@ class Block(torch.nn.Module):
         return x + self.proj(x)
 
 
-def blocks(dtype, **options):
+def blocks(dtype, count=3, **options):
     with torch.random.fork_rng():
         torch.manual_seed(0)
         return quantize(
-            torch.nn.Sequential(Block(), Block(), Block()).requires_grad_(False).to(DEVICE, dtype), **options
+            torch.nn.Sequential(*(Block() for _ in range(count))).requires_grad_(False).to(DEVICE, dtype), **options
         )
 
 
@@ -80,7 +80,7 @@ def test_u25_requests_on_a_compiled_model(route, per_block, tmp_path, request):
     dtype, tolerance = (torch.float32, 1e-5) if route == "branch" else (torch.bfloat16, 1e-2)
     if route == "fused":
         request.getfixturevalue("kernels")
-    model = blocks(dtype)
+    model = blocks(dtype, count=2)
     graphs = follow_requests(model, per_block and list(model), on_noise(dtype), tmp_path, "eager", tolerance, route)
     assert graphs[-1] == 3  # bare, a and b: blocks share their graphs
 

@@ -3,6 +3,7 @@
 import copy
 import logging
 import sys
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -98,14 +99,22 @@ def test_without_triton_it_branches(lora, monkeypatch):
 def test_a_triton_that_fails_is_named_once(lora, monkeypatch, caplog):
     from loragraft.kernels import launch
 
-    def fail(*_):
-        raise RuntimeError("Failed to find C compiler")
-
-    monkeypatch.setattr(launch, "adapted_weight", fail)
+    monkeypatch.setattr(launch, "adapted_weight", Mock(side_effect=RuntimeError("Failed to find C compiler")))
     case = Case(64, 128)
     with caplog.at_level(logging.WARNING, "loragraft"):
         assert routes(case, lora(case)) == routes(case, lora(case)) == ["branch"]
     assert caplog.text.count("C compiler") == 1
+
+
+def test_a_full_card_is_not_taken_for_a_broken_triton(lora, monkeypatch):
+    from loragraft.kernels import launch
+
+    case = Case(64, 128)
+    with monkeypatch.context() as full:
+        full.setattr(launch, "adapted_weight", Mock(side_effect=RuntimeError("CUDA error: out of memory")))
+        with pytest.raises(RuntimeError, match="out of memory"):
+            routes(case, lora(case))
+    assert routes(case, lora(case)) == ["fused"]
 
 
 def test_a_cpu_has_no_kernels(monkeypatch):
@@ -143,6 +152,16 @@ def test_few_tokens_take_the_factors_beside_and_the_rest_in_the_kernel():
     assert estimates.cheaper_beside(256, case.size, 2)
     with case.hosting(Fused(), changes, bias), case.without_sdnq():
         assert error(case.module(x), case.expected_output(changes, x) + bias) < 5e-3
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("shape", [(128,), (2, 1, 128)])
+def test_hadamards_on_one_vector_run_beside_the_decoded_weight(shape, dtype):
+    case = Case(96, 128, dtype=dtype, name="modulation")
+    changes, x = [case.hadamard(4, 20), case.hadamard(8, 8, 2.0)], case.noise(*shape)
+    assert Fused().label(case.layer, [change.term for change in changes]) == "branch"
+    with case.hosting(Fused(), changes), case.without_sdnq():
+        assert error(case.module(x), case.expected_output(changes, x)) < torch.finfo(dtype).eps
 
 
 @pytest.mark.parametrize("tokens", [5, 150])

@@ -29,9 +29,9 @@ def runs_kernels(device: torch.device, dtype: torch.dtype) -> bool:
         return False
     try:
         _try_kernel(device, dtype)
-    except torch.OutOfMemoryError:
-        raise
     except Exception as error:
+        if "out of memory" in str(error):  # in torch's words or the driver's; that is no verdict to remember
+            raise
         logger.warning("Triton does not work on %s, so adapters take slower routes: %s", device, error)
         return False
     return True

@@ -42,6 +42,11 @@ def cheaper_beside(rank: int, size: tuple[int, int], tokens: int) -> bool:
     return rank > HIDDEN and beside_work(rank, size, tokens) < rank - HIDDEN
 
 
+def hadamards_beside(terms: Sequence[Term], tokens: int) -> bool:
+    """Whether these are all Hadamard terms, which meet one vector or a CFG pair: thin products then do for them."""
+    return tokens <= 2 and all(isinstance(term, Hadamard) for term in terms)
+
+
 def weight_work(terms: Sequence[Term], rank: int) -> int:
     """The kernel's, for the terms that are not low-rank and a joined low-rank product of `rank`."""
     return max(0, rank + sum(_work(term) for term in terms if not isinstance(term, LowRank)) - HIDDEN)

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from loragraft.deltas import Hadamard
 from loragraft.kernels import launch, layouts
-from loragraft.kernels.estimates import cheaper_beside
-from loragraft.kernels.packing import Packed
+from loragraft.kernels.estimates import cheaper_beside, hadamards_beside
+from loragraft.kernels.packing import Kind, Packed
 from loragraft.layers.base import Layer
 from loragraft.layers.sdnq import CODES
 from loragraft.routes.branch import LinearBranch
@@ -53,6 +54,8 @@ class FusedLinear(LinearBranch):
             return self.in_product(module, x, held) if ready and not held.terms else None
         if not (layouts.decodable(module) and layouts.is_row_major(module)):
             return None
+        if held.up is None and hadamards_beside(held.terms, tokens):
+            return run_hadamards(module, x, held)
         if held.up is None or not cheaper_beside(held.up.shape[1], self.size, tokens):
             return functional.linear(x, adapted_weight(module, held, low_rank=True), module.bias)
         y = functional.linear(x, adapted_weight(module, held, low_rank=False), module.bias)
@@ -80,6 +83,17 @@ class FusedLinear(LinearBranch):
         run = launch.product_operator if torch.compiler.is_compiling() else launch.adapted_product
         hidden = hidden.to(held.up.dtype)  # autocast may have chosen another
         return run(x_codes, x_scales, codes, scales, bias, hidden, held.up, held.ranks).view(shape).to(dtype)
+
+
+def run_hadamards(module: Any, x: Tensor, held: Packed) -> Tensor:
+    """For a few rows, (U₁D₁ ⊙ U₂D₂) x = diag(U₁ · D₁ diag(x) D₂ᵀ · U₂ᵀ) is far less work than the whole product."""
+    decoded = adapted_weight(module, replace(held, terms=(), counts=(0,) * len(Kind)), low_rank=False)
+    y = functional.linear(x, decoded, module.bias)
+    for index, term in enumerate(held.terms):
+        assert isinstance(term, Hadamard)
+        core = functional.linear(term.first.down * x.unsqueeze(-2), term.second.down)
+        y.addcmul_((torch.matmul(term.first.up, core) * term.second.up).sum(-1), held.weights[index])
+    return y
 
 
 def adapted_weight(module: Any, held: Packed, low_rank: bool) -> Tensor:

@@ -85,7 +85,7 @@ def pack(held: Held) -> Packed:
         entries += fields + [0] * (ENTRY_SIZE - len(fields))
     runs = all(has_runs(term) for term in terms if not isinstance(term, Hadamard | Relative))
     return Packed(
-        **(vars(held) | {"terms": tuple(terms)}),
+        **vars(replace(held, terms=tuple(terms))),
         pool=pool,
         table=torch.cat([torch.tensor(entries).to(pool.device), *listed.vectors]).int(),
         counts=tuple(kinds.count(kind) for kind in Kind),

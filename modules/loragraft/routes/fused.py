@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from loragraft.deltas import LowRank, Term
+from loragraft.deltas import Hadamard, LowRank, Term
 from loragraft.kernels import devices, estimates, layouts
 from loragraft.kernels.packing import kind_of, pack
 from loragraft.routes.base import Mount, Route
@@ -38,14 +38,18 @@ class Fused(Route):
         if not layouts.decodable(layer.module) or any(kind_of(term) is None for term in others):
             return None
         work: float = estimates.weight_work(others, rank)
-        if estimates.cheaper_beside(rank, layer.size, tokens):
+        if estimates.hadamards_beside(terms, tokens):
+            ranks = sum(term.first.rank + term.second.rank for term in terms if isinstance(term, Hadamard))
+            work = estimates.beside_work(ranks, layer.size, tokens)
+        elif estimates.cheaper_beside(rank, layer.size, tokens):
             work = estimates.weight_work(others, 0) + estimates.beside_work(rank, layer.size, tokens)
         return work / (tokens + estimates.WEIGHT_PASS)
 
     def label(self, layer: Layer, terms: Sequence[Term]) -> str:
-        """Where high ranks meet few tokens, the kernel only decodes, and the factors run beside it."""
-        beside = estimates.cheaper_beside(_rank(terms), layer.size, estimates.expected_tokens(layer.name))
-        return "branch" if beside and all(isinstance(term, LowRank) for term in terms) else self.name
+        """Where costly terms meet few tokens, the kernel only decodes, and the factors run beside it."""
+        tokens, low_rank = estimates.expected_tokens(layer.name), all(isinstance(term, LowRank) for term in terms)
+        beside = low_rank and estimates.cheaper_beside(_rank(terms), layer.size, tokens)
+        return "branch" if beside or estimates.hadamards_beside(terms, tokens) else self.name
 
     def build(self, layer: Layer, stack: Stack) -> Mount:
         from loragraft.kernels.forward import FusedLinear
