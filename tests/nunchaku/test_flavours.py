@@ -33,6 +33,8 @@ FLAVOURS = {
 }
 NOISE = 2e-2
 """Of a whole model in bfloat16. Without an adapter, these are 0.5e-2 to 1.3e-2 from their float models."""
+REPEATS = 4e-3 if torch.cuda.is_available() else 0
+"""The real kernels sum atomically: on them, two runs of the untouched Qwen-Image were 0 or 1.9e-3 apart."""
 T0 = "transformer_blocks.0"
 float_model = cache(flavours.float_model)
 
@@ -143,7 +145,7 @@ def test_qwen_offload_runs_each_blocks_own_adapters(tmp_path, flavour, first):
     model.set_offload(True)
     assert_matches(architecture, model, source, changes)
     graft.apply({})
-    assert error(run(architecture, model), base) < 1e-3  # on a GPU, the channel's atomic sums vary
+    assert error(run(architecture, model), base) <= REPEATS
     assert state(model) == before
 
 

@@ -95,7 +95,8 @@ class FoldMount(Mount):
 
     def _gained(self, own: Tensors, device: torch.device) -> dict[str, Tensor]:
         """The layer's own tensors that gains and a change of bias replace, packed."""
-        layer, tensors = self.layer, {}
+        layer = self.layer
+        tensors: dict[str, Tensor] = {}
         if (rows := self.folding.gain("left", device)) is not None:
             tensors |= _with_row_gains(own, rows, layer.dtype)
         if (columns := self.folding.gain("right", device)) is not None:

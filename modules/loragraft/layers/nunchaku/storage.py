@@ -32,7 +32,7 @@ class Storage:
             return None
         if any(_is_on_disk(group, parameter) for group in self._groups):
             with offload.resident(self._lineage):
-                return parameter.data
+                return parameter.data.cpu()  # the offloader's stream will reuse this memory
         return self._hooks[0].weights_map[name] if self._hooks and parameter.is_meta else parameter.data
 
     def sole_copy(self, name: str) -> Tensor | None:
