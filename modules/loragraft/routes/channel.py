@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 class Channel(Route):
     name = "fold"
-    in_reserve = True  # the branch is faster, on a GPU and with quantized matmul too
+    in_reserve = True  # on large layers the branch takes less GPU time, with quantized matmul too
 
     def cost(self, layer: Layer, terms: Sequence[Term]) -> float | None:
         # In matmul mode SDNQ raises on a convolution with factors, if it is grouped or its input is small.
