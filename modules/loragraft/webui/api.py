@@ -18,9 +18,9 @@ PREFIX = "/sdapi/v1/loragraft"
 
 
 class CalibrationRequest(BaseModel):
-    prompts: list[str] = Field([], max_length=256)
-    size: int = Field(1024, ge=64, le=4096, multiple_of=16)
-    steps: int = Field(20, ge=1, le=150)
+    prompts: list[str] = Field(default=[], max_length=256)
+    size: int = Field(default=1024, ge=64, le=4096, multiple_of=16)
+    steps: int = Field(default=20, ge=1, le=150)
 
 
 def add_routes(network: Network, jobs: Jobs) -> None:

@@ -106,8 +106,8 @@ class Network:
         model = self.session.model
         if model is None or not self.session.quantized or not choices.enabled:
             self._hand_back(p, params_list, filters)
-            reason = "loragraft is off" if self.session.quantized else "the model is not quantized"
-            return Outcome("handed back", f"left to SD.Next: {reason}") if params_list else Outcome()
+            state = "loragraft is off" if self.session.quantized else "the model is not quantized"
+            return Outcome("handed back", f"left to SD.Next: {state}") if params_list else Outcome()
         request = Request(p, params_list, model, text_encoders="text_encoder" not in (filters["exclude"] or ()))
         if (reason := builtin.only_it_can(request.files)) is not None:
             self._hand_back(p, params_list, filters)

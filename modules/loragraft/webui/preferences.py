@@ -38,7 +38,7 @@ def add_grid_axes() -> None:
     if grid is None:
         return
     for option in OPTIONS:
-        kind, choices = (int, None) if option.choices is None else (str, partial(list, option.choices))
+        kind, choices = (int, None) if option.choices is None else (str, list(option.choices).copy)
         label = f"[loragraft] {option.name.capitalize()}"
         grid.axis_options.append(grid.AxisOption(label, kind, partial(_set_for_cell, option), choices=choices))
 
