@@ -99,7 +99,7 @@ def text(args: argparse.Namespace) -> Iterator[tuple[int, dict[str, str]]]:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     tokens = torch.tensor(AutoTokenizer.from_pretrained(LANGUAGE_MODEL)(_corpus(args.text), verbose=False).input_ids)
-    seen, unseen = (_windows(half, args.tokens) for half in tokens.chunk(2))
+    seen, unseen = map(_windows, tokens.chunk(2), (args.calibration_tokens, args.tokens))
     original = AutoModelForCausalLM.from_pretrained(LANGUAGE_MODEL, dtype=torch.float32)
     print(f"Perplexity on {unseen.numel()} tokens; the float model's is {_perplexity(original, unseen):.2f}")
     for bits in args.bits:
@@ -142,7 +142,8 @@ def main() -> None:
     parser.add_argument("--bits", type=int, nargs="+", default=[4, 3, 2])
     parser.add_argument("--rank", type=int, default=32)
     parser.add_argument("--pictures", type=int, default=64)
-    parser.add_argument("--tokens", type=int, default=4096, help="for calibration, and as many for the measurement")
+    parser.add_argument("--tokens", type=int, default=2048, help="how many are measured")
+    parser.add_argument("--calibration-tokens", type=int, default=8192)
     parser.add_argument("--text", type=Path, metavar="FILE", help="its first half calibrates, its second is measured")
     args = parser.parse_args()
     for index, (bits, row) in enumerate((pictures if args.subject == "pictures" else text)(args)):
