@@ -24,7 +24,9 @@ TORCH = "torch==2.13.0"
 GRADIO = ("gradio==3.43.2", "gradio-client==0.5.0")
 """SD.Next's. It installs them without their requirements too, which are too old for everything else."""
 APART = {
-    "gptqmodel==7.7.0 threadpoolctl device-smi protobuf pypcre tokenicer logbar defuser": "tests/layers -k gptqmodel",
+    "gptqmodel==7.7.0 threadpoolctl device-smi protobuf pypcre tokenicer logbar defuser": (
+        "tests/layers tests/export/test_restore.py -k gptqmodel"
+    ),
     "sdnq==0.2.3": "tests/layers/test_sdnq.py",
 }
 """Packages with their tests, each in a folder and a process of its own: one patches transformers, one is older."""
@@ -42,7 +44,7 @@ def install(name: str, *arguments: str | Path) -> None:
     wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + repr(arguments).encode()).hexdigest()
     if not (stamp := VENV / f"{name}-{wanted[:12]}").exists():
         print(f"Installing into {VENV}: {name}", flush=True)
-        python("-m", "pip", "install", "--quiet", *arguments)
+        python("-m", "pip", "install", "--quiet", "--no-compile", *arguments)
         stamp.touch()
 
 

@@ -27,12 +27,15 @@ def kernels(monkeypatch):
 
 
 def mend_interpreter(monkeypatch):
-    """In Triton 3.6 it multiplies bfloat16's bits as integers, truncates to it, and can't loop under NumPy 2.4."""
+    """In Triton 3.6 it multiplies bfloat16's bits as integers, truncates to it, and can't loop under NumPy 2.4.
+
+    In 3.9 it refuses a mask that was broadcast from a scalar, which it holds as integers.
+    """
     import triton.language as tl
     from triton.runtime import interpreter
 
     builder, handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
-    cast, patch_tensor = builder.cast_impl, interpreter._patch_lang_tensor
+    cast, load, patch_tensor = builder.cast_impl, builder.create_masked_load, interpreter._patch_lang_tensor
 
     def wide(value):
         if value.dtype.scalar == tl.bfloat16:
@@ -49,10 +52,14 @@ def mend_interpreter(monkeypatch):
             return handle(wide(value), tl.float32)
         return cast(self, value, to)
 
+    def create_masked_load(self, pointers, mask, *options):
+        return load(self, pointers, handle(mask.data.astype(bool), tl.int1), *options)
+
     def patch_lang_tensor(tensor, scope):
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     monkeypatch.setattr(builder, "create_dot", create_dot)
+    monkeypatch.setattr(builder, "create_masked_load", create_masked_load)
     monkeypatch.setattr(builder, "cast_impl", cast_impl)
     monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_lang_tensor)
