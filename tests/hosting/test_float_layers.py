@@ -84,6 +84,22 @@ def test_float16_neither_overflows_nor_flushes_lopsided_factors(up, down, size, 
     assert error(model(x).float() - base, x.float() @ (up @ down).T) < 5e-3
 
 
+@pytest.mark.parametrize("use_dora", [False, True])
+@torch.no_grad()
+def test_a_linear_stored_transposed_matches_peft(tmp_path, use_dora):
+    import peft
+    from transformers.pytorch_utils import Conv1D
+
+    torch.manual_seed(0)
+    model, x = nn.Sequential(Conv1D(16, 16), Conv1D(24, 16)), torch.randn(3, 16)
+    options = {"r": 2, "init_lora_weights": False, "fan_in_fan_out": True, "use_dora": use_dora}
+    theirs = peft.get_peft_model(copy.deepcopy(model), peft.LoraConfig(target_modules=["0", "1"], **options)).eval()
+    theirs.save_pretrained(tmp_path)
+    base = model(x)
+    assert not loragraft.attach(model, loragraft.Settings(capture=False)).apply({tmp_path: 1.0}).skipped
+    assert error(model(x) - base, theirs(x) - base) < 1e-4
+
+
 def test_gradients_flow_through_a_branch(tmp_path):
     model = nn.Sequential(nn.Linear(8, 8))
     up, down, x = torch.randn(8, 2), torch.randn(2, 8), torch.randn(3, 8, requires_grad=True)

@@ -94,7 +94,9 @@ def test_blocks_multiply_the_strength_and_the_last_match_wins(model, lora):
 
 
 @pytest.mark.parametrize(
-    "use", [math.nan, math.inf, "1", None, Use(1.0, text_encoder=math.nan), Use(blocks={"a": 1e9}), Use(max_rank=0)]
+    "use",
+    [math.nan, 10**400, "1", None, Use(1.0, text_encoder=math.nan), Use(blocks={"a": 1e9}), Use(max_rank=0)],
+    ids=lambda use: str(use)[:40],
 )
 def test_a_bad_strength_is_refused_by_file(model, lora, use):
     with pytest.raises(AdapterError, match=r"lora\.safetensors: .*must be"):

@@ -159,3 +159,21 @@ def test_fifty_unloaded_models_are_freed_though_their_grafts_are_kept(tmp_path, 
             held.append((tensor_bytes(device), tensor_bytes("cpu")))
             assert layer() is None
     assert held[1] == held[0]
+
+
+def test_a_pipeline_that_drops_its_denoiser_frees_the_factors_and_takes_another(tmp_path):
+    class Pipeline:
+        pass
+
+    pipe, path = Pipeline(), adapters(tmp_path, ["locon"], 1)["locon"]
+    pipe.text_encoder = torch.nn.Linear(2, 2)
+    before = tensor_bytes("cpu")
+    pipe.transformer = Mixed(["sdnq-uint4"])
+    graft = loragraft.attach(pipe, Settings(capture=False))
+    graft.apply({path: 1.0})
+    adapted = run(pipe.transformer).tolist()
+    pipe.transformer = None
+    assert tensor_bytes("cpu") == before
+    pipe.transformer = Mixed(["sdnq-uint4"])
+    graft.apply({path: 1.0})
+    assert run(pipe.transformer).tolist() == adapted

@@ -8,7 +8,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -244,14 +244,18 @@ class Graft:
             _grafts.pop(claim[0], None)
 
     def _unloaded(self) -> None:
-        """Other components, such as a shared text encoder, may live on. They must not keep our adapters."""
+        """Let go of the factors. Other components, such as a shared text encoder, may live on, without adapters."""
         if self._owner() is None:
             self.detach()
+            return
+        with self._lock, torch.inference_mode(False), torch.no_grad():  # the pipeline may be given another denoiser
+            self._swap(Standing(), (), ())
+            self._cache = Cache()
 
 
 @contextmanager
 def _no_autocast() -> Iterator[None]:
-    accelerator = torch.accelerator.current_accelerator()
-    kind = accelerator.type if accelerator is not None and torch.is_autocast_enabled(accelerator.type) else "cpu"
-    with torch.autocast(kind, enabled=False):
+    with ExitStack() as undo:
+        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda", "xpu", "mps")):
+            undo.enter_context(torch.autocast(kind, enabled=False))
         yield

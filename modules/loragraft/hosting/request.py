@@ -30,7 +30,7 @@ class Entry:
 
     @property
     def path(self) -> Path:
-        return Path(self.label).expanduser()
+        return Path(self.label)
 
     def stamp(self) -> tuple[object, ...]:
         """Changes whenever a file of the adapter is replaced or written, whatever its name and dates say."""
@@ -50,7 +50,7 @@ def parse(request: Mapping[str | os.PathLike[str], float | Use]) -> list[Entry]:
         use = entry.use
         optional = [] if use.text_encoder is None else [use.text_encoder]
         for value in (use.strength, *optional, *(use.blocks or {}).values()):
-            if not isinstance(value, Real) or not abs(float(value)) <= MAX_STRENGTH:
+            if not isinstance(value, Real) or not -MAX_STRENGTH <= value <= MAX_STRENGTH:
                 raise AdapterError(
                     f"{entry.label}: a strength must be a finite number within ±{MAX_STRENGTH:,.0f}, not {value!r}"
                 )

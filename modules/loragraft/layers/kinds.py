@@ -17,6 +17,7 @@ from loragraft.layers.plain import PlainLayer
 from loragraft.layers.quanto import QuantoLayer
 from loragraft.layers.sdnq import SDNQLayer
 from loragraft.layers.torchao import TorchAOLayer
+from loragraft.layers.transposed import TransposedLayer
 from loragraft.layers.unknown import FakeQuantizedLayer, UnknownLayer
 
 KINDS: tuple[type[Layer], ...] = (
@@ -34,6 +35,7 @@ KINDS: tuple[type[Layer], ...] = (
     HiggsLayer,
     FakeQuantizedLayer,
     PlainLayer,
+    TransposedLayer,
     UnknownLayer,
 )
 """The first match wins. Most quantized layers subclass a torch layer, so the plain one comes late."""
