@@ -49,13 +49,13 @@ def _widens(device: torch.device) -> bool:
 def true_float32() -> Iterator[None]:
     """Hosts turn on TF32, which has the 10 bits of float16. torch has no switch for it but the global one."""
     backends: Any = torch.backends
-    switches: list[tuple[Any, str, object, object]] = [(backends.cuda.matmul, "allow_tf32", True, False)]
-    if hasattr(backends, "fp32_precision"):  # from torch 2.9 the old switch can't be read once these are in use
-        coarsest = {backends.cuda.matmul: "tf32", backends.mkldnn.matmul: "bf16"}
-        switches = [(owner, "fp32_precision", coarse, "ieee") for owner, coarse in coarsest.items()]
     with _flags, ExitStack() as undo:
-        for owner, name, coarse, exact in switches:
-            if getattr(owner, name) == coarse:
-                undo.callback(setattr, owner, name, coarse)
-                setattr(owner, name, exact)
+        if hasattr(backends, "fp32_precision"):  # from torch 2.9 the old switch can't be read once these are in use
+            for owner, coarse in ((backends.cuda.matmul, "tf32"), (backends.mkldnn.matmul, "bf16")):
+                if owner.fp32_precision == coarse:
+                    undo.callback(setattr, owner, "fp32_precision", coarse)
+                    owner.fp32_precision = "ieee"
+        else:
+            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
         yield
