@@ -1,6 +1,7 @@
 """Files that are unusual but sound, and groups that are reported while the rest is hosted."""
 
 import os
+import pickle
 import sys
 from pathlib import Path
 
@@ -296,6 +297,12 @@ def test_pickles(name, zipped, flux, tmp_path):
     tensors = {key: nn.Parameter(value.T.contiguous().T) for key, value in tensors.items()}
     content = {"state_dict": tensors | {f"{Q}.alpha": 2}, "epoch": 3, 7: "seven", (1, 2): None}
     torch.save(content, tmp_path / name, _use_new_zipfile_serialization=zipped)
+    try:
+        torch.load(tmp_path / name, weights_only=True)
+    except pickle.UnpicklingError:  # torch 2.16 no longer reads the old format safely
+        with pytest.raises(AdapterError, match="not in the zip format"):
+            assert_changes(flux, {tmp_path / name: 1.0}, {})
+        return
     assert_changes(flux, {tmp_path / name: 1.0}, {Q: delta / 2}, skipped=["epoch", "7", "tuple"])
 
 

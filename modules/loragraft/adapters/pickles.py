@@ -38,6 +38,8 @@ def load_pickle(header: Header, device: str) -> tuple[dict[str, torch.Tensor], l
     except pickle.UnpicklingError as error:
         named = re.search(r"GLOBAL (\S+)", str(error))
         cause = f"would run code ({named[1]})" if named else "is damaged or holds more than tensors"
+        if "not in the zipfile format" in str(error):
+            cause = f"is not in the zip format, the only one that torch {torch.__version__} reads safely"
         raise refusal(header.path, f"a pickle that {cause}; it was not loaded") from error
     except Exception as error:  # a damaged pickle can fail in any way at all
         cause = str(error).partition("\n")[0][:200] or type(error).__name__
