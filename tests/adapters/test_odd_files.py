@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
-from loragraft import Use, adapters
+from loragraft import AdapterError, Use, adapters
 from tests.adapters.helpers import KOHYA, assert_changes, attach, noise, pair, save
 from tests.support import oracles
 from tests.support.models import error, tiny_flux
