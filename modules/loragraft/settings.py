@@ -56,5 +56,9 @@ class Use:
     max_rank: int | None = None
 
 
+def is_text_encoder(component: str) -> bool:
+    return component.startswith("text_encoder")
+
+
 def is_rank(value: object) -> bool:
     return isinstance(value, int) and not isinstance(value, bool) and value >= 1

@@ -55,7 +55,9 @@ class Calibrator:
             self._settle()
 
     def current(self) -> Calibration | None:
-        """The finished calibration, for a request that is about to be planned."""
+        """The finished calibration, for a request that is about to be planned. None while the setting is "off"."""
+        if self._settings.calibration == "off":
+            return None
         with self._lock:
             if self._run is None:
                 self._worker.wait()

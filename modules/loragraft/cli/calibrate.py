@@ -24,10 +24,14 @@ CHECKPOINT_SECONDS = 30
 def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--prompts", type=Path, metavar="FILE", help="one to a line (default: a built-in list)")
     parser.add_argument(
-        "--count", type=_positive, help=f"use the first N prompts (default: all of FILE, or {DEFAULT_COUNT} built in)"
+        "--count",
+        type=models.positive,
+        help=f"use the first N prompts (default: all of FILE, or {DEFAULT_COUNT} built in)",
     )
-    parser.add_argument("--steps", type=_positive, help="denoising steps (default: the pipeline's)")
-    parser.add_argument("--size", type=_positive, metavar="PIXELS", help="width and height (default: the pipeline's)")
+    parser.add_argument("--steps", type=models.positive, help="denoising steps (default: the pipeline's)")
+    parser.add_argument(
+        "--size", type=models.positive, metavar="PIXELS", help="width and height (default: the pipeline's)"
+    )
     parser.add_argument("--seed", type=int, default=0, help="of the first picture; the others count up from it")
     parser.add_argument("--calibration", choices=("covariance", "rms"), default="covariance", help="what to capture")
     parser.add_argument("--add", action="store_true", help="merge into the stored calibration instead of replacing it")
@@ -108,9 +112,3 @@ def _prompts(args: argparse.Namespace) -> list[str]:
         names = demo.names()
         return names[:: max(1, len(names) // count)][:count]
     return [PROMPTS[index % len(PROMPTS)] for index in range(count)]
-
-
-def _positive(text: str) -> int:
-    if (number := int(text)) < 1:
-        raise argparse.ArgumentTypeError("must be 1 or more")
-    return number

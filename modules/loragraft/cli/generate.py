@@ -24,16 +24,10 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, metavar="FILE", help="PNG to write (default: the next free image-N.png)")
     parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
     for name in ("steps", "width", "height"):
-        parser.add_argument(f"--{name}", type=positive, help="default: the model's")
+        parser.add_argument(f"--{name}", type=models.positive, help="default: the model's")
     parser.add_argument("--guidance", type=float, help="default: the model's")
     models.arguments(parser)
     models.hosting_arguments(parser)
-
-
-def positive(text: str) -> int:
-    if (number := int(text)) < 1:
-        raise ValueError(text)
-    return number
 
 
 def run(args: argparse.Namespace) -> int:

@@ -196,3 +196,10 @@ def _empty(model_class: Any, config: dict[str, Any]) -> Any:
         if "_class_name" in config:
             return model_class.from_config(config)
         return model_class(model_class.config_class.from_dict(config))
+
+
+def positive(text: str) -> int:
+    """An argument's type."""
+    if (number := int(text)) < 1:
+        raise argparse.ArgumentTypeError("must be 1 or more")
+    return number

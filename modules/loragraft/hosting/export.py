@@ -20,14 +20,13 @@ from loragraft.hosting.export_file import (
     OPS,
     LoraFile,
     Pair,
-    Progress,
     blank,
     fused_copies,
     key_of,
     pair_of,
     weighting_of,
 )
-from loragraft.hosting.report import Report
+from loragraft.hosting.report import Progress, Report
 from loragraft.hosting.request import Entry
 from loragraft.layers.discovery import LayerSite
 from loragraft.settings import is_rank
@@ -65,7 +64,7 @@ def export(
     if not entries:
         raise AdapterError(f"{path}: there is nothing to export; apply an adapter first")
     file = LoraFile(path, "export", graft.model, overwrite)
-    calibration = None if settings.calibration == "off" else graft.calibrator.current()
+    calibration = graft.calibrator.current()
     changes = _gather(entries, file, rank or settings.rank)
     for done, pair in enumerate(_pairs(changes, rank or settings.rank, calibration, settings.calibration), 1):
         if not pair.exact and settings.mode == "exact" and rank is None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import cast
@@ -22,9 +22,6 @@ from loragraft.errors import AdapterError
 from loragraft.hosting.export_keys import companions, keys_of, peft_metadata
 from loragraft.hosting.report import LayerReport, Report, Source
 from loragraft.layers.discovery import LayerSite, Model
-
-Progress = Callable[[int, int], None]
-"""Called with the layers done and their total. It may raise to stop the work."""
 
 VERSION = 1
 OPS = ("linear", "conv")

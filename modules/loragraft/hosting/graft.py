@@ -19,7 +19,7 @@ from loragraft.hosting.cache import Cache
 from loragraft.hosting.layout import lay_out
 from loragraft.hosting.mounting import Mounted
 from loragraft.hosting.prepare import Prepared, outline, prepare
-from loragraft.hosting.report import Report
+from loragraft.hosting.report import Progress, Report
 from loragraft.hosting.request import Entry, parse, unmatched
 from loragraft.hosting.standing import Standing, rows_of, slots_of
 from loragraft.layers.discovery import Model, components_of
@@ -28,7 +28,6 @@ from loragraft.settings import Settings, Use
 log = logging.getLogger("loragraft")
 
 StrPath = str | os.PathLike[str]
-Progress = Callable[[int, int], None]
 
 _grafts: weakref.WeakKeyDictionary[nn.Module, Graft] = weakref.WeakKeyDictionary()
 """By denoiser. It keeps a graft alive, and capturing, for as long as its model lives."""
@@ -67,7 +66,7 @@ class Graft:
 
     def apply(self, request: Mapping[Any, float | Use]) -> Report:
         """Replace the previous request with {path: strength}. After any error, the previous request still stands."""
-        return self._apply(request, self._calibration)
+        return self._apply(request, lambda: self.calibrator.current())  # a new model brings a new calibrator
 
     def adjust(self, request: Mapping[Any, float | Use]) -> Report:
         """`apply` within a generation: it keeps the calibration of the last request, even if a newer one is ready."""
@@ -197,9 +196,6 @@ class Graft:
             prepared = prepare(entry, self.model, settings, calibration)
             self._cache.put(key, weighted, prepared)
         return prepared
-
-    def _calibration(self) -> Calibration | None:
-        return None if self._settings.calibration == "off" else self.calibrator.current()
 
     def _notices(self, entry: Entry, prepared: Prepared) -> list[str]:
         said = list(prepared.warnings)

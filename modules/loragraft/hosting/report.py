@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
+
+Progress = Callable[[int, int], None]
+"""Called with the layers done and their total. It may raise to stop the work."""
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from loragraft.adapters import files_of
 from loragraft.errors import AdapterError
-from loragraft.settings import Use, is_rank
+from loragraft.settings import Use, is_rank, is_text_encoder
 
 MAX_STRENGTH = 1e6
 """Far above any slider, and far below what overflows float32."""
@@ -57,10 +57,6 @@ def parse(request: Mapping[str | os.PathLike[str], float | Use]) -> list[Entry]:
         if use.max_rank is not None and not is_rank(use.max_rank):
             raise AdapterError(f"{entry.label}: max_rank must be a whole number from 1 up, not {use.max_rank!r}")
     return entries
-
-
-def is_text_encoder(component: str) -> bool:
-    return component.startswith("text_encoder")
 
 
 @lru_cache(maxsize=16)

@@ -15,8 +15,8 @@ from loragraft.calibration import Calibration
 from loragraft.calibration.fingerprint import combined, component_fingerprint
 from loragraft.deltas import Dense, Weighting
 from loragraft.errors import AdapterError
-from loragraft.hosting.export_file import OPS, LoraFile, Pair, Progress, fused_copies, key_of, pair_of, weighting_of
-from loragraft.hosting.report import Report
+from loragraft.hosting.export_file import OPS, LoraFile, Pair, fused_copies, key_of, pair_of, weighting_of
+from loragraft.hosting.report import Progress, Report
 from loragraft.hosting.request import matches, unmatched
 from loragraft.hosting.restore_checks import check, quantization_error
 from loragraft.hosting.restore_journal import Journal
@@ -40,8 +40,7 @@ def restore(
 ) -> Report:
     """`ranks` sets other ranks by module path or glob; the last match wins, and 0 leaves a layer out."""
     restoration = Restoration(graft.model, reference, path, rank, ranks, overwrite)
-    kind = graft.settings.calibration
-    return restoration.run(None if kind == "off" else graft.calibrator.current(), kind, progress)
+    return restoration.run(graft.calibrator.current(), graft.settings.calibration, progress)
 
 
 class Restoration:

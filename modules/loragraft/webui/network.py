@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from modules.logger import log
 
 from loragraft.errors import AdapterError
-from loragraft.settings import Settings, Use
+from loragraft.settings import Settings, Use, is_text_encoder
 from loragraft.webui import builtin, notices, parameters, preferences
 from loragraft.webui.options import Choices
 from loragraft.webui.outcome import Outcome
@@ -96,7 +96,7 @@ class Network:
 
     def host(self, graft: Graft, uses: Mapping[str, Use], same_image: bool = False) -> Report:
         report = graft.adjust(uses) if same_image else graft.apply(uses)
-        adapted = {layer.adapter for layer in report.layers if layer.component.startswith("text_encoder")}
+        adapted = {layer.adapter for layer in report.layers if is_text_encoder(layer.component)}
         state = [(entry.stamp(), entry.use) for entry in graft.request if entry.label in adapted]
         self._text_encoders_have((state, graft.settings, report.calibration) if state else None)
         return report
@@ -131,7 +131,7 @@ class Network:
         remarks = [
             f"{Path(adapter.adapter).name}: {TEXT_ENCODERS_OFF}"
             for adapter in report.adapters
-            if not request.text_encoders and any(name.startswith("text_encoder") for name in adapter.components)
+            if not request.text_encoders and any(map(is_text_encoder, adapter.components))
         ]
         outcome = Outcome.of(report, dict(zip(request.paths, request.names, strict=True)))
         return replace(outcome, warnings=[*warnings, *outcome.warnings], remarks=remarks, uses=uses)

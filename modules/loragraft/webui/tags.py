@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from loragraft.errors import AdapterError
-from loragraft.settings import Use
+from loragraft.settings import Use, is_text_encoder
 from loragraft.webui.blocks import Blocks, Presets
 
 Parser = Callable[[Any, int, int], Sequence[Any]]
@@ -58,7 +58,7 @@ class Tag:
         by_side = self._strengths(self.peak if step is None else step, steps or context.steps)[1:]
         # The prompt is encoded before the first step.
         text_encoder = self._strengths(0, context.steps)[0] if context.text_encoders else 0.0
-        if self._component is not None and self._component.startswith("text_encoder"):
+        if self._component is not None and is_text_encoder(self._component):
             return Use(0.0, text_encoder, max_rank=self._max_rank)
         if self._vector is None and len(set(by_side)) == 1:
             return Use(by_side[0], text_encoder, None, self._component, self._max_rank)
