@@ -177,3 +177,12 @@ def test_someone_elses_forward_patch_keeps_running(model, lora, patched):
         assert error(layer(x) - base - 1, change) < 1e-3
         graft.apply({})
         assert torch.equal(layer(x), base + 1)
+
+
+def test_a_tilde_is_the_home_folder_as_in_export_or_else_part_of_the_name(model, lora, monkeypatch):
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(lora.parent))
+    graft = attach(model)
+    assert graft.apply({f"~/{lora.name}": 1.0}).layers
+    with pytest.raises(AdapterError, match="no such file"):
+        graft.apply({"~missing.safetensors": 1.0})

@@ -30,7 +30,7 @@ class Entry:
 
     @property
     def path(self) -> Path:
-        return Path(self.label)
+        return Path(os.path.expanduser(self.label))  # noqa: PTH111 (pathlib's raises on a file named "~a")
 
     def stamp(self) -> tuple[object, ...]:
         """Changes whenever a file of the adapter is replaced or written, whatever its name and dates say."""
