@@ -234,13 +234,15 @@ def test_fused_is_estimated_below_the_branch_at_real_sizes():
 
 @pytest.mark.gpu
 def test_a_new_stack_or_shape_compiles_nothing():
-    from loragraft.kernels.weight import adapted_weight
+    from loragraft.kernels import strips, weight
 
     def run(case, changes):
         with case.hosting(Fused(), changes):
             case.module(case.noise(4096, case.size[1]))
-        return len(adapted_weight.device_caches[DEVICE.index][0])
+        return [len(each.adapted_weight.device_caches[DEVICE.index][0]) for each in (strips, weight)]
 
     small, large = Case(640, 1280), Case(3000, 3072)
     compiled = run(small, [small.low_rank(4), small.kronecker((4, 4))])
     assert run(large, [large.low_rank(100), large.kronecker((8, 8)), large.kronecker((2, 2))]) == compiled
+    compiled = run(small, [small.low_rank(4)])
+    assert run(large, [large.low_rank(8), large.low_rank(20)]) == compiled

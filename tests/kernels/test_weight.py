@@ -74,6 +74,65 @@ def test_stacks(stack, dtype):
     check(case, STACKS[stack](case))
 
 
+SHORT_STACKS = {
+    "low rank": lambda case: [case.low_rank(3), case.low_rank(8, -2.0)],
+    "rank 64": lambda case: [case.low_rank(32), case.low_rank(30, -0.2)],
+    "hadamard": lambda case: [case.hadamard(4, 8)],
+    "row gain": lambda case: [case.low_rank(32), case.gain(0)],
+    "column gain": lambda case: [case.gain(1), case.hadamard(32, 17)],
+}
+
+
+@pytest.fixture
+def strips_only(monkeypatch):
+    monkeypatch.setattr("loragraft.kernels.weight.adapted_weight", None)
+
+
+@pytest.mark.parametrize(
+    ("stack", "weights_dtype", "dtype", "group_size"),
+    [*zip([*SHORT_STACKS] * 2, cycle(["uint4", "int8", "int4", "uint8"]), cycle(HALVES), cycle([32, -1, 96]))],
+)
+def test_short_stacks_walk_strips(stack, weights_dtype, dtype, group_size, strips_only):
+    case = Case(72, 576, weights_dtype, dtype, group_size=group_size)  # the last strip is cut short both ways
+    check(case, SHORT_STACKS[stack](case))
+
+
+@pytest.mark.parametrize("rank", [5, 32])
+def test_sdnq_factors_are_part_of_a_strips_base(rank, strips_only):
+    case = Case(72, 320, use_svd=True, svd_rank=rank)
+    check(case, [case.low_rank(8), case.gain(0)])
+    check(case, [case.gain(1)])
+
+
+LONG_STACKS = {
+    "rank 65": lambda case: [case.low_rank(65)],
+    "hadamard of rank 33": lambda case: [case.hadamard(4, 33)],
+    "two hadamards": lambda case: [case.hadamard(4, 4), case.hadamard(2, 2)],
+    "two gains": lambda case: [case.low_rank(4), case.gain(0), case.gain(0, -0.3)],
+    "a kronecker": lambda case: [case.low_rank(4), case.kronecker((4, 4))],
+    "a factored kronecker": lambda case: [case.low_rank(4), case.kronecker((4, 4), rank=4)],
+}
+
+
+@pytest.mark.parametrize("stack", LONG_STACKS)
+def test_a_stack_too_long_for_strips_loses_no_term(stack):
+    case = Case(72, 128)
+    check(case, LONG_STACKS[stack](case))
+
+
+def test_sdnq_factors_too_long_for_strips_lose_no_rank():
+    case = Case(72, 128, use_svd=True, svd_rank=40)
+    check(case, [case.low_rank(4)])
+
+
+@pytest.mark.parametrize("weights_dtype", ["int4", "int8"])
+def test_codes_that_start_inside_a_word(weights_dtype):
+    case = Case(72, 128, weights_dtype)
+    codes = case.module.weight.data
+    case.module.weight.data = torch.cat([codes.new_zeros(1), codes.flatten()])[1:].view(codes.shape)
+    check(case, [case.low_rank(4)])
+
+
 @pytest.mark.parametrize("rank", [None, 4])
 @pytest.mark.parametrize(
     ("rows", "columns"),
@@ -98,10 +157,11 @@ def test_a_kronecker_on_part_of_a_fused_layer():
     check(case, [Change(part.term.place(case.size, slice(24, 48)), matrix)])
 
 
+@pytest.mark.parametrize("columns", [128, 160])
 @pytest.mark.parametrize("size", [1e4, 1e-4])
-def test_float16_factors_times_a_strength_may_leave_its_range(size):
-    case = Case(72, 160, dtype=torch.float16)
-    up, down = case.noise(72, 4, size=size), case.noise(4, 160, size=1e-4 if size > 1 else 1e4)
+def test_float16_factors_times_a_strength_may_leave_its_range(size, columns):
+    case = Case(72, columns, dtype=torch.float16)
+    up, down = case.noise(72, 4, size=size), case.noise(4, columns, size=1e-4 if size > 1 else 1e4)
     strength = 50.0 if size > 1 else 1e-3
     check(case, [Change(LowRank(up, down), up.double() @ down.double(), strength)])
 
@@ -169,8 +229,11 @@ def test_real_sizes(rows, columns, weights_dtype, dtype, options):
         [case.low_rank(256), case.gain(0)],
         [case.kronecker((4, 4))],
         [case.hadamard(32, 32)],
+        [case.low_rank(64), case.gain(1)],
     ]
     for changes in stacks:
         found = errors(case, faint(changes, 0.01), case.noise(4608, columns))
         assert found["fused"] <= found["branch"]
+    check(case, [case.hadamard(32, 32), case.gain(0)])
+    check(case, [case.low_rank(32), case.gain(1)])
     check(case, [case.low_rank(32), case.kronecker((4, 4)), case.kronecker((2, 2), 16), case.hadamard(32, 32)])

@@ -41,10 +41,11 @@ def _try_kernel(device: torch.device, dtype: torch.dtype) -> None:
     """This is the variant that a LoRA on uint4 takes, so its compilation is seldom wasted."""
     from loragraft.kernels import launch, packing
 
-    size = 64
+    size, rank = 64, 32
     codes = torch.full((size * size // 2,), 0x33, dtype=torch.uint8, device=device)
-    ones, factor = torch.ones(size, device=device), torch.eye(size, dtype=dtype, device=device)
-    no_terms = (None, None, None, (0,) * len(packing.Kind), packing.KRONECKER_RUN)
-    weight = launch.adapted_weight(codes, ones, ones, None, None, factor, factor, ones, *no_terms, size, size, dtype)
-    if not torch.equal(weight, factor + 4):
+    ones, up = torch.ones(size, device=device), torch.eye(size, rank, dtype=dtype, device=device)
+    down = torch.eye(rank, size, dtype=dtype, device=device)
+    no_terms = (None, None, None, (0,) * len(packing.Kind), 0, packing.KRONECKER_RUN)
+    weight = launch.adapted_weight(codes, ones, ones, None, None, up, down, ones, *no_terms, size, size, dtype)
+    if not torch.equal(weight, torch.diag((torch.arange(size, device=device) < rank).to(dtype)) + 4):
         raise RuntimeError("a kernel gave a wrong result")

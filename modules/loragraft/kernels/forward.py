@@ -104,6 +104,7 @@ def adapted_weight(module: Any, held: Packed, low_rank: bool) -> Tensor:
     return run(
         module.weight, module.scale, module.zero_point, svd_up, svd_down,
         held.up if low_rank else None, held.down, held.ranks,
-        held.pool, held.table, held.weights if held.terms else None, held.counts, held.kronecker_run,
+        held.pool, held.table, held.weights if held.terms else None,
+        held.counts, held.hadamard_rank, held.kronecker_run,
         module.out_features, module.in_features, dequantizer.result_dtype,
     )  # fmt: skip

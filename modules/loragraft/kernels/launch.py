@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from loragraft.kernels import matmul, weight
+from loragraft.kernels import matmul, sketch, strips, weight
 from loragraft.kernels.packing import Kind
 
 
@@ -32,14 +32,31 @@ STREAMING = Tile(8, 256, 4, 1)
 ONE_PRODUCT = Tile(64, 128, 4, 3)
 CROWDED = Tile(64, 64, 4, 1)
 """For several accumulators at once, for element-wise addressing, and for AMD: `ONE_PRODUCT` would spill registers."""
+STRIP = Tile(64, 64, 4, 3)
+STRIP_RANKS = 64
+"""The most, over all of a strip's products, that fit in shared memory."""
 INT8 = Tile(128, 128, 4, 3, 64)
 INT8_DEEP = Tile(128, 128, 4, 3, 128)
+SKETCH_STAGES = 4
 
 
 def weight_tile(products: bool, crowded: bool) -> Tile:
     if not products:
         return STREAMING
     return CROWDED if crowded or torch.version.hip else ONE_PRODUCT
+
+
+def strip_steps(counts: Sequence[int]) -> int:
+    """Longer strips spread the cost of their start, and shorter ones keep all of a large card busy."""
+    return 8 if counts[Kind.HADAMARD] else 4
+
+
+def fits_strips(rank: int, svd_rank: int, hadamard_rank: int, counts: Sequence[int]) -> bool:
+    """Whether a stack has products, but so few that `strips` can hold them. Each takes at least a short one's room."""
+    hadamards, kroneckers, factored, gains = counts
+    if kroneckers or factored or gains > 1 or max(svd_rank, hadamard_rank) > strips.SHORT.value:
+        return False
+    return bool(0 < rank + strips.SHORT.value * (bool(svd_rank) + 2 * hadamards) <= STRIP_RANKS)
 
 
 @cache
@@ -60,6 +77,7 @@ def adapted_weight(
     table: Tensor | None,
     strengths: Tensor | None,
     counts: Sequence[int],
+    hadamard_rank: int,
     kronecker_run: int,
     rows: int,
     columns: int,
@@ -70,12 +88,22 @@ def adapted_weight(
     `codes`, `scales` and `zeros` lie row by row in memory, whatever their shapes. Signed codes have no `zeros`.
     """
     out = torch.empty((rows, columns), dtype=dtype, device=codes.device)
-    group = rows * columns // scales.numel()
-    run = 1 if group % 8 or columns % 16 else 8 if group % 32 else 32
+    group, bits = rows * columns // scales.numel(), 8 * codes.numel() // out.numel()
+    run = 1 if group % 8 or columns % 16 or codes.data_ptr() % 4 else 8 if group % 32 else 32
     svd: tuple[Any, ...] = (None,) * 5
     if svd_up is not None and svd_down is not None:
         svd = (svd_up.contiguous(), svd_down, svd_down.shape[0], *svd_down.stride())
-    low_rank = (None,) * 4 if up is None else (up, down, rank_strengths, up.shape[1])
+    rank = 0 if up is None else up.shape[1]
+    low_rank = (None,) * 4 if up is None else (up, down, rank_strengths, rank)
+    if run == strips.RUN.value and not columns % STRIP.width and fits_strips(rank, svd[2] or 0, hadamard_rank, counts):
+        tiles, steps = columns // STRIP.width, strip_steps(counts)
+        with _current(codes.device):
+            strips.adapted_weight[math.ceil(tiles / steps), math.ceil(rows / STRIP.height)](
+                out, codes, scales, zeros, rows, tiles, steps, group, *svd, *low_rank, pool, table, strengths,
+                bits, max(rank, strips.SHORT.value), counts[Kind.HADAMARD], counts[Kind.GAIN], STRIP.stages,
+                num_warps=STRIP.warps, num_stages=STRIP.stages,
+            )  # fmt: skip
+        return out
     second_product = bool(counts[Kind.HADAMARD] or counts[Kind.FACTORED_KRONECKER])
     tile = weight_tile(
         products=second_product or up is not None or svd_up is not None,
@@ -87,7 +115,7 @@ def adapted_weight(
         weight.adapted_weight[math.ceil(columns / tile.width), math.ceil(rows / tile.height)](
             out, codes, scales, zeros, rows, columns, group, *svd, *low_rank,
             pool, table, strengths, *[count or None for count in counts],
-            8 * codes.numel() // out.numel(), run, kronecker_run, tile.height, tile.width,
+            bits, run, kronecker_run, tile.height, tile.width,
             num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
     return out
@@ -119,6 +147,17 @@ def adapted_product(
             num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
     return out
+
+
+def add_sketch(sums: Tensor, rows: Tensor, omega: Tensor, projected: Tensor, sizes: Tensor) -> None:
+    """Add a capture's `rows` to `sums`. `projected` and `sizes` are scratch space, which limits the number of rows."""
+    (count, width), block, columns = rows.shape, sketch.BLOCK.value, omega.shape[1]
+    layout = (count, width, *rows.stride(), columns)
+    with _current(rows.device):
+        sketch.project[(math.ceil(count / block),)](projected, sizes, rows, omega, *layout, num_stages=SKETCH_STAGES)
+        sketch.accumulate[(math.ceil(width / block),)](
+            sums, projected, sizes, rows, *layout, len(sizes), num_stages=SKETCH_STAGES
+        )
 
 
 def _current(device: torch.device) -> AbstractContextManager[Any]:

@@ -6,7 +6,7 @@
 import triton
 import triton.language as tl
 
-from loragraft.kernels.weight import add_low_rank
+from loragraft.kernels.tiles import add_low_rank
 
 BAND = tl.constexpr(8)
 """Neighbouring programs take this many tiles of tokens before they move on, and so share operands in the cache."""

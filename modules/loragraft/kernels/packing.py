@@ -70,6 +70,7 @@ class Packed(Held):
     pool: Tensor | None = None
     table: Tensor | None = None
     counts: tuple[int, ...] = (0,) * len(Kind)
+    hadamard_rank: int = 0
     kronecker_run: int = KRONECKER_RUN
 
 
@@ -89,6 +90,7 @@ def pack(held: Held) -> Packed:
         pool=pool,
         table=torch.cat([torch.tensor(entries).to(pool.device), *listed.vectors]).int(),
         counts=tuple(kinds.count(kind) for kind in Kind),
+        hadamard_rank=max((term.first.rank for term in terms if isinstance(term, Hadamard)), default=0),
         kronecker_run=KRONECKER_RUN if runs else 1,
     )
 

@@ -1,0 +1,68 @@
+"""`weight`'s kernel for the commonest stacks, whose factors are few enough to stay on the chip.
+
+There a program that makes one tile spends most of its life waiting for memory. Here a program walks along a strip of
+tiles: it reads the strip's `up` factors once, and the next tiles' codes and `down` factors arrive while it computes.
+Triton prefetches only for a loop with no loop inside, so this takes one Hadamard term and one gain at most.
+"""
+
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls
+# ruff: noqa: ANN001, ANN201
+
+import triton
+import triton.language as tl
+
+from loragraft.kernels.packing import ENTRY_SIZE
+from loragraft.kernels.tiles import aligned, decode, load_block, load_gains, load_scaled, load_stored, peak_strength
+
+ENTRY = tl.constexpr(ENTRY_SIZE)
+RUN = tl.constexpr(32)
+SIDE = tl.constexpr(64)
+"""Of a tile. The layer's columns are whole tiles."""
+SHORT = tl.constexpr(32)
+"""The most ranks of SDNQ's own factors, and of a Hadamard term."""
+
+
+@triton.jit(do_not_specialize=["rows", "tiles", "steps", "group"])
+def adapted_weight(
+    out, codes, scales, zeros, rows, tiles, steps, group,
+    svd_up, svd_down, svd_rank, svd_rank_stride, svd_column_stride,
+    up, down, rank_strengths, rank,
+    pool, table, strengths,
+    BITS: tl.constexpr, RANKS: tl.constexpr, HADAMARD: tl.constexpr, GAIN: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    """A row has `tiles` tiles, and a program makes `steps` of them. `rank` is at most RANKS."""
+    columns, start = tiles * SIDE, tl.program_id(0) * steps
+    row = tl.program_id(1) * SIDE + tl.arange(0, SIDE)
+    short = tl.arange(0, SHORT)
+    if svd_up is not None:
+        svd_left = load_block(svd_up, row, short, rows, svd_rank, svd_rank, 1)
+    if up is not None:
+        r, peak = tl.arange(0, RANKS), peak_strength(up, rank_strengths, rank)
+        left = load_scaled(up, rank_strengths, 1 / peak, row, r, rows, rank)
+    if HADAMARD:
+        hadamard_strength, hadamard_rank = tl.load(strengths + tl.load(table)), aligned(table + 1)
+        up_one = load_block(pool + aligned(table + 2), row, short, rows, hadamard_rank, hadamard_rank, 1)
+        up_two = load_block(pool + aligned(table + 4), row, short, rows, hadamard_rank, hadamard_rank, 1)
+        down_one, down_two = pool + aligned(table + 3), pool + aligned(table + 5)
+    if GAIN:
+        entry = table + HADAMARD * ENTRY
+        gain_strength, column_gains = tl.load(strengths + tl.load(entry)), aligned(entry + 2)
+        by_row = 1 + gain_strength * load_gains(pool, aligned(entry + 1), row, rows, 0.0)
+    for step in tl.range(start, tl.minimum(start + steps, tiles), num_stages=STAGES):
+        first = step * SIDE
+        column = first + tl.arange(0, SIDE)
+        word, scale, zero = load_stored(codes, scales, zeros, row, first, rows, columns, group, BITS, SIDE, RUN)
+        tile = decode(word, scale, zero, zeros is None, BITS, RUN)
+        if svd_up is not None:
+            right = load_block(svd_down, short, column, svd_rank, columns, svd_rank_stride, svd_column_stride)
+            tile = tl.dot(svd_left, right, tile)
+        if GAIN:
+            tile *= by_row[:, None] + gain_strength * load_gains(pool, column_gains, column, columns, 0.0)[None, :]
+        if up is not None:
+            tile += peak * tl.dot(left, load_block(down, r, column, rank, columns, columns, 1))
+        if HADAMARD:
+            one = tl.dot(up_one, load_block(down_one, short, column, hadamard_rank, columns, columns, 1))
+            two = tl.dot(up_two, load_block(down_two, short, column, hadamard_rank, columns, columns, 1))
+            tile += hadamard_strength * one * two
+        at = out + row[:, None].to(tl.int64) * columns + column[None, :]
+        tl.store(at, tile.to(out.dtype.element_ty), mask=row[:, None] < rows)
