@@ -55,7 +55,7 @@ class Capture:
         self._clocks: dict[str, schedule.Clock] = {}
         self._first_readers: dict[int, Tap] = {}
         self._sums: Sums[Tap] = Sums()
-        self._meters: dict[tuple[int, torch.device, torch.dtype], sketch.Meter] = {}
+        self._meters: dict[tuple[int, torch.device, torch.dtype, bool], sketch.Meter | sketch.KernelMeter] = {}
         self._probes: dict[tuple[int, torch.dtype], Tensor] = {}
         self._undo = ExitStack()
         self._lock = threading.RLock()
@@ -162,7 +162,10 @@ class Capture:
                 return
         with self._guarded(tap, x.device):
             rows = tap.rows(x.detach() if x.requires_grad else x, -(-count // limit), turn)
-            self._sums.add(tap, self._measure(rows), often=clock is not None)
+            total = self._sums.on(tap, rows.device)
+            part = self._measure(rows, total)
+            if total is None:
+                self._sums.take(tap, part, often=clock is not None)
 
     def _hold(self, tap: Tap, x: Tensor, count: int) -> None:
         try:
@@ -174,15 +177,19 @@ class Capture:
         except torch.OutOfMemoryError:
             self._vacate(x.device)
 
-    def _measure(self, rows: Tensor) -> Tensor:
-        width, device, dtype = place = rows.shape[1], rows.device, sketch.working_dtype(rows)
-        if (meter := self._meters.get(place)) is None:
+    def _measure(self, rows: Tensor, total: Tensor | None) -> Tensor:
+        fused = self.sketched and sketch.suits_kernels(rows)
+        width, device, dtype = rows.shape[1], rows.device, rows.dtype if fused else sketch.working_dtype(rows)
+        if (meter := self._meters.get(place := (width, device, dtype, fused))) is None:
             if self.sketched and (width, dtype) not in self._probes:
                 self._probes[width, dtype] = sketch.probes(width).to(dtype)
-            meter = sketch.Meter(self._probes.get((width, dtype)), width, device)
+            omega = self._probes.get((width, dtype))
+            meter = (
+                sketch.KernelMeter(omega, device) if fused and omega is not None else sketch.Meter(omega, width, device)
+            )
             if self._sums.has_room(device):
                 self._meters[place] = meter
-        return meter.measure(rows if rows.dtype == dtype else rows.to(dtype))
+        return meter.measure(rows if rows.dtype == dtype else rows.to(dtype), total)
 
     def _warm_up(self, layers: Iterable[Layer]) -> None:
         """CUDA loads each kernel on its first use, which would stall the first step for a quarter of a second."""
@@ -194,7 +201,7 @@ class Capture:
                     tap.held = [blank[:1].clone()] * HELD_ROWS
                     tap.send()
                     for rows in (blank, blank[::3]):
-                        (sums := self._measure(rows)).add_(sums)
+                        self._measure(rows, self._measure(rows, None))
         # Room is asked for again when the model runs: an offloaded one isn't on its device yet.
         self._sums, self._meters = Sums(), {}
 

@@ -8,13 +8,17 @@ from __future__ import annotations
 
 import hashlib
 import math
-from functools import cache
 
 import numpy
 import torch
 from torch import Tensor
 
 from loragraft.calibration.statistic import COLUMNS, Statistic
+from loragraft.kernels import devices
+from loragraft.solver.tensors import widens
+
+KERNEL_ROWS = 2048
+"""An automatic capture takes no more from one call. Beyond, the products outweigh their launches."""
 
 
 def probes(width: int) -> Tensor:
@@ -31,17 +35,12 @@ def sums_length(width: int, sketched: bool) -> int:
 def working_dtype(rows: Tensor) -> torch.dtype:
     """16-bit rows stay so where their product can come out in float32: no copy is made, and tensor cores do it."""
     halved = rows.is_cuda and rows.dtype in (torch.bfloat16, torch.float16)
-    return rows.dtype if halved and _widens(rows.device, rows.dtype) else torch.float32
+    return rows.dtype if halved and widens(rows.device, rows.dtype) else torch.float32
 
 
-@cache
-def _widens(device: torch.device, dtype: torch.dtype) -> bool:
-    ones = torch.ones(8, 8, device=device, dtype=dtype)
-    try:
-        torch.mm(ones, ones, out_dtype=torch.float32, out=torch.empty(8, 8, device=device, dtype=torch.float32))
-    except (TypeError, RuntimeError):  # before torch 2.8, and on some cards
-        return False
-    return True
+def suits_kernels(rows: Tensor) -> bool:
+    halved = rows.dtype in (torch.bfloat16, torch.float16)
+    return halved and rows.shape[0] <= KERNEL_ROWS and devices.runs_kernels(rows.device, rows.dtype)
 
 
 class Meter:
@@ -55,8 +54,11 @@ class Meter:
         self._zero = self._sums.new_zeros(())
         self._counted = -1
 
-    def measure(self, rows: Tensor) -> Tensor:
-        """The sums of `rows` (n, width), or zeros if any is NaN or Inf. Nothing here waits for the device."""
+    def measure(self, rows: Tensor, total: Tensor | None = None) -> Tensor:
+        """The sums of `rows` (n, width), added into `total` if there is one; zeros if any is NaN or Inf.
+
+        Nothing here waits for the device.
+        """
         if self._counted != rows.shape[0]:
             self._count.fill_(rows.shape[0])
             self._counted = rows.shape[0]
@@ -68,7 +70,26 @@ class Meter:
             else:
                 torch.mm(projected, rows, out_dtype=torch.float32, out=self._sketch)
         # Ω is so small that the sketch is finite wherever the squares' total is. NaN compares false.
-        return torch.where(self._squares.sum() < math.inf, self._sums, self._zero)
+        sums = torch.where(self._squares.sum() < math.inf, self._sums, self._zero)
+        return sums if total is None else total.add_(sums)
+
+
+class KernelMeter:
+    """A sketching `Meter` for rows that suit the kernels."""
+
+    def __init__(self, omega: Tensor, device: torch.device) -> None:
+        from loragraft.kernels import launch, sketch
+
+        self._add = launch.add_sketch
+        self._omega = omega.to(device, non_blocking=device.type == "cuda")
+        self._projected = self._omega.new_empty((KERNEL_ROWS, COLUMNS))
+        self._sizes = self._omega.new_empty(KERNEL_ROWS // sketch.BLOCK.value, dtype=torch.float32)
+
+    def measure(self, rows: Tensor, total: Tensor | None = None) -> Tensor:
+        if total is None:
+            total = self._sizes.new_zeros(sums_length(rows.shape[1], sketched=True))
+        self._add(total, rows, self._omega, self._projected, self._sizes)
+        return total
 
 
 def summarize(sums: Tensor, width: int, samples: int, omega: Tensor | None) -> Statistic | None:

@@ -55,11 +55,16 @@ class Sums(Generic[K]):
             self._room[device] = room_on(device)
         return device == CPU or self._room[device] >= size
 
-    def add(self, key: K, part: Tensor, often: bool) -> None:
-        """`part` becomes ours. Sums that aren't added to `often` don't deserve a GPU's memory."""
-        if (total := self._totals.get((key, part.device))) is not None:
-            total.add_(part)
-        elif part.device == CPU or (often and self.has_room(part.device, part.nbytes)):
+    def on(self, key: K, device: torch.device) -> Tensor | None:
+        """The total that is kept there, to be added to in place."""
+        return self._totals.get((key, device))
+
+    def take(self, key: K, part: Tensor, often: bool) -> None:
+        """`part`, from a device that has no total for the key, becomes ours.
+
+        Sums that aren't added to `often` don't deserve a GPU's memory.
+        """
+        if part.device == CPU or (often and self.has_room(part.device, part.nbytes)):
             self._totals[key, part.device] = part
             self._room[part.device] = self._room.get(part.device, 0) - part.nbytes
         else:

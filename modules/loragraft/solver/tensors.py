@@ -24,7 +24,7 @@ def wide_product(a: Tensor, b: Tensor) -> Tensor:
     """A batched product whose sums stay in float32."""
     if a.dtype == torch.float32:
         return torch.bmm(a, b)
-    if _widens(a.device):
+    if widens(a.device, a.dtype):
         return torch.bmm(a, b, out_dtype=torch.float32)
     product = a.new_empty((len(a), a.shape[1], b.shape[2]), dtype=torch.float32)
     for left, right, place in zip(a, b, product, strict=True):
@@ -33,11 +33,12 @@ def wide_product(a: Tensor, b: Tensor) -> Tensor:
 
 
 @cache
-def _widens(device: torch.device) -> bool:
-    """Whether `bmm` takes `out_dtype` there: CUDA from torch 2.8, and only some builds for ROCm."""
-    probe = torch.ones((2, 8, 8), dtype=torch.bfloat16, device=device)
+def widens(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether `bmm` and `mm` take `out_dtype` there: CUDA from torch 2.8, and only some builds for ROCm."""
+    probe = torch.ones((2, 8, 8), dtype=dtype, device=device)
     try:
-        torch.bmm(probe, probe, out_dtype=torch.float32)
+        wide = torch.bmm(probe, probe, out_dtype=torch.float32)
+        torch.mm(probe[0], probe[0], out_dtype=torch.float32, out=wide[0])
     except torch.OutOfMemoryError:
         raise
     except (TypeError, RuntimeError):
