@@ -1,3 +1,4 @@
+import importlib.util
 import os
 
 import pytest
@@ -7,6 +8,11 @@ import torch
 os.environ.setdefault("SDNQ_USE_TORCH_COMPILE", "0")
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
+elif importlib.util.find_spec("triton"):
+    import triton
+
+    # SDNQ's own int8 kernel needs one, and counts on its compiled dequantizer (off in tests) to set it.
+    triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device="cuda"))
 
 
 def pytest_runtest_setup(item):

@@ -13,12 +13,7 @@ from loragraft.kernels import devices
 def kernels(monkeypatch):
     if importlib.util.find_spec("triton") is None:
         pytest.skip("needs Triton")
-    if torch.cuda.is_available():
-        import triton
-
-        # SDNQ's own int8 kernel needs one, and counts on its compiled dequantizer (off in tests) to set it.
-        triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device="cuda"))
-    else:
+    if not torch.cuda.is_available():
         monkeypatch.setattr(devices, "has_matrix_units", lambda device: device.type == "cpu")
         mend_interpreter(monkeypatch)
     devices.runs_kernels.cache_clear()

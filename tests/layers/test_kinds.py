@@ -148,10 +148,12 @@ def test_a_layer_that_rests_on_the_cpu_and_runs_on_the_gpu(tmp_path, name):
     path, weight = tmp_path / "dora.safetensors", model.dense[0].layer.weight
     moved = weight + write_lora(path, model, ["layer"], size=0.1)["layer"]
     save_file(load(path.read_bytes()) | {"layer.dora_scale": torch.ones(128, 1)}, path)
-    change = model.x.float() @ (moved / moved.norm(dim=1, keepdim=True) - weight).T
     _, hook = cpu_offload_with_hook(model, torch.device("cuda"))
     base = model(model.x).cpu()
     hook.offload()
+    # The gain multiplies the layer's own output, and with it the noise of a layer that quantizes its input.
+    gain, unbiased = 1 / moved.norm(dim=1), base.float() - (0 if (bias := model.dense[0].layer.bias) is None else bias)
+    change = (gain - 1) * unbiased + gain * (model.x.float() @ (moved - weight).T)
     graft = attach(model)
     graft.apply({path: 1.0})
     assert model.found().weight().is_cuda and not any(tensor.is_cuda for tensor in model.state_dict().values())
