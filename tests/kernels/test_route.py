@@ -160,6 +160,7 @@ def test_hadamards_on_one_vector_run_beside_the_decoded_weight(shape, dtype):
     case = Case(96, 128, dtype=dtype, name="modulation")
     changes, x = [case.hadamard(4, 20), case.hadamard(8, 8, 2.0)], case.noise(*shape)
     assert Fused().label(case.layer, [change.term for change in changes]) == "branch"
+    assert Fused().label(case.layer, [case.hadamard(32, 32).term]) == "fused"
     with case.hosting(Fused(), changes), case.without_sdnq():
         assert error(case.module(x), case.expected_output(changes, x)) < torch.finfo(dtype).eps
 

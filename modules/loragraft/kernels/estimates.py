@@ -43,8 +43,10 @@ def cheaper_beside(rank: int, size: tuple[int, int], tokens: int) -> bool:
 
 
 def hadamards_beside(terms: Sequence[Term], tokens: int) -> bool:
-    """Whether these are all Hadamard terms, which meet one vector or a CFG pair: thin products then do for them."""
-    return tokens <= 2 and all(isinstance(term, Hadamard) for term in terms)
+    """Whether these are Hadamard terms, too long to hide, on one vector or a CFG pair: thin products then do."""
+    if tokens > 2 or not all(isinstance(term, Hadamard) for term in terms):
+        return False
+    return sum(map(_work, terms)) > TILE_PASS + HIDDEN
 
 
 def weight_work(terms: Sequence[Term], rank: int) -> int:
