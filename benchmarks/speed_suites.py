@@ -73,6 +73,17 @@ def timed(work: Step) -> float:
     return time.perf_counter() - start
 
 
+def timed_on_gpu(work: Step) -> float:
+    """For work that can't be recorded: the GPU first spins for about 0.1 s, so that it never waits for Python."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda._sleep(200_000_000)
+    start.record()
+    work()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3
+
+
 def recorded(steps: list[Step]) -> list[Step]:
     """The same kernels as CUDA graphs. An eager step on a fast card often waits for Python; a replay never does."""
     graphs, pool = [torch.cuda.CUDAGraph() for _ in steps], torch.cuda.graph_pool_handle()
@@ -91,8 +102,8 @@ class Suites:
         self.bench, self.folder, self.rounds = bench, folder, rounds
         self._numbers = itertools.count()
 
-    def attach(self, model: Model, capture: bool = False, **settings: str) -> loragraft.Graft:
-        return loragraft.attach(model, loragraft.Settings(capture=capture, data_dir=self.folder, **settings))
+    def attach(self, model: Model, **settings: str) -> loragraft.Graft:
+        return loragraft.attach(model, loragraft.Settings(capture=False, data_dir=self.folder, **settings))
 
     def write(self, model: Model, family: str, size: int) -> Path:
         return self.bench.write_adapter(self.folder / f"{next(self._numbers)}.safetensors", model, family, size)
@@ -168,31 +179,37 @@ class Suites:
         return self.steps(self.bench.sdxl(), {"SDXL, 1024², batch 2": self.bench.sdxl_inputs()}, SOME, beats_branch)
 
     def capture(self) -> Iterator[Row]:
-        bare, inputs = self.bench.flux(), self.bench.flux_inputs(4096, 512)
-        watched, hooked, sums = twin(bare), twin(bare), Counter()
+        model, inputs = self.bench.flux(), self.bench.flux_inputs(4096, 512)
+        bare, hooked, sums = twin(model), twin(model), Counter()
+        clocks = {"eager": timed} | ({"GPU alone": timed_on_gpu} if self.bench.device == "cuda" else {})
+        fresh = {title: twin(model) for title in clocks}
 
         def sum_squares(layer: Model, args: tuple) -> None:
             sums[layer] += args[0].flatten(0, -2).float().square().sum(0)
 
         for layer in targets(hooked).values():
             layer.register_forward_pre_hook(sum_squares)
-        for model in (bare, hooked):
-            model(**inputs)
+        for each in (bare, hooked):
+            each(**inputs)
 
-        def rows() -> Iterator[Row]:
-            calibrator, turns = self.attach(watched, capture=True).calibrator, []
+        def row(title: str) -> Row:
+            watched, clock, turns, after = fresh[title], clocks[title], [], []
+            calibrator = loragraft.attach(watched, loragraft.Settings(data_dir=self.folder / title)).calibrator
             while calibrator.status().state == "capturing":  # generations of 24 steps, one after another
                 inputs["timestep"].fill_(1 - len(turns) % 24 / 24)
-                turns.append([timed(partial(model, **inputs)) for model in (bare, hooked, watched)])
-            base, peer, ours = zip(*turns, strict=True)
-            added, storing = fmean(ours) / fmean(base) - 1, timed(calibrator.current)
-            theirs = fmean(peer) / fmean(base) - 1
-            notes = f"{len(turns)} steps of {fmean(base) * 1e3:.0f} ms, the first {ours[0] * 1e3:.0f} ms; "
-            notes += f"{storing:.1f} s to store; SD.Next's way {theirs:+.0%}"
+                turns.append([clock(partial(each, **inputs)) for each in (bare, hooked, watched)])
+            base, peer, ours = map(fmean, zip(*turns, strict=True))
+            while calibrator.status().state == "storing":
+                after.append(clock(partial(watched, **inputs)) - base)
+            notes = f"{len(turns)} steps of {base * 1e3:.1f} ms, the first {turns[0][2] * 1e3:.0f} ms; "
+            notes += (
+                f"storing delays {len(after)} more by {sum(after):.2f} s in all; SD.Next's way {peer / base - 1:+.0%}"
+            )
+            added = ours / base - 1
             goals = at_most(added, 0.05, "+5%"), at_most(added, 0.01, "+1%")
-            yield Row("Capture, mean step", f"{added:+.1%}", {}, *goals, notes)
+            return Row(f"Capture, mean step, {title}", f"{added:+.1%}", {}, *goals, notes)
 
-        return rows()
+        return map(row, clocks)
 
     def requests(self) -> Iterator[Row]:
         model, used = self.bench.whole_flux(), torch.cuda.memory_allocated

@@ -7,10 +7,11 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from loragraft.calibration import schedule, sketch
+from loragraft.calibration import backlog, schedule, sketch
 from loragraft.calibration.rows import Patches
 from tests.calibration.support import (
     Denoiser,
@@ -148,6 +149,56 @@ def test_a_layer_called_in_a_loop_does_not_end_the_capture_early():
             model[0](correlated(8, seed=step))
         model[2](torch.ones(8, 128))
     assert graft.calibrator.current() is not None
+
+
+class Overwriting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(96, 96), nn.Linear(96, 96)
+
+    def forward(self, x):
+        y = self.first(x)
+        x.fill_(1000)
+        return self.last(y)
+
+
+@pytest.mark.parametrize(("mode", "looks"), [(torch.no_grad, 47), (torch.inference_mode, 48)])
+def test_an_input_that_is_overwritten_after_its_layer_is_never_read_late(mode, looks):
+    model = seeded(Overwriting)
+    graft = attach(model)
+    with mode():
+        generate(model)
+    found, inputs = statistic(graft, "first"), [correlated(40, seed=seed) for seed in range(48 - looks, 48)]
+    assert found.tokens == looks * 40 and error(found.rms.square(), true_moment(*inputs).diagonal()) < 1e-5
+
+
+def test_inputs_wait_within_a_bound_and_never_past_a_forward(monkeypatch):
+    x, inputs, alive = correlated(40), [], []
+    monkeypatch.setattr(backlog, "BACKLOG_BYTES", 3 * x.nbytes)
+    model = seeded(lambda: nn.Sequential(*(nn.Linear(96, 96) for _ in range(10))))
+    graft = attach(model)
+
+    def note(_, args):
+        alive.append(sum(not each.expired() for each in inputs))
+        inputs.append(StorageWeakRef(args[0].untyped_storage()))
+
+    for layer in model:
+        layer.register_forward_pre_hook(note)
+    model(correlated(40))
+    assert max(alive) in (3, 4) and all(each.expired() for each in inputs)  # the caller holds the first one too
+    generate(model, 47)
+    assert {statistic(graft, str(index)).tokens for index in range(10)} == {48 * 40}
+
+
+def test_a_layer_that_shares_an_input_is_left_alone_after_the_survey():
+    model = seeded(Denoiser)
+    graft = attach(model)
+    generate(model, 2)
+    assert is_watched(model.q) and not is_watched(model.k)
+    generate(model, 45)
+    assert graft.calibrator.status().forwards == 47
+    generate(model, 1)
+    assert statistic(graft, "k").tokens == 48 * 40
 
 
 def test_a_tensor_changed_in_place_is_not_shared():

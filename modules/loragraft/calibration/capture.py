@@ -1,4 +1,4 @@
-"""Summing the layers' inputs while the model runs. It changes no result, and never waits for a device."""
+"""Choosing the inputs to sum while the model runs. It changes no result, and never waits for a device."""
 
 from __future__ import annotations
 
@@ -6,17 +6,20 @@ import logging
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import cache, partial
+from functools import partial
+from itertools import groupby
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from loragraft.calibration import schedule, sketch
+from loragraft.calibration import schedule
+from loragraft.calibration.backlog import Backlog, can_wait
 from loragraft.calibration.record import layer_key
 from loragraft.calibration.statistic import Statistic
-from loragraft.calibration.sums import CPU, Sums, Transfer
 from loragraft.calibration.tap import Tap, view_of
+from loragraft.calibration.totals import Totals
+from loragraft.calibration.vectors import is_few
 from loragraft.calibration.watch import watch_input, watch_timestep
 
 if TYPE_CHECKING:
@@ -24,8 +27,6 @@ if TYPE_CHECKING:
     from loragraft.layers.discovery import Model
 
 log = logging.getLogger("loragraft")
-FEW_ROWS, HELD_ROWS = 4, 48
-"""Inputs of a few rows, as to modulation layers, are all needed. They are only copied, and summed on the host."""
 SURVEY_CALLS = 2
 """An automatic capture finds out in so many calls which layers share an input."""
 MOST_VALUES = 2**27
@@ -54,9 +55,8 @@ class Capture:
         self._taps: list[Tap] = []
         self._clocks: dict[str, schedule.Clock] = {}
         self._first_readers: dict[int, Tap] = {}
-        self._sums: Sums[Tap] = Sums()
-        self._meters: dict[tuple[int, torch.device, torch.dtype, bool], sketch.Meter | sketch.KernelMeter] = {}
-        self._probes: dict[tuple[int, torch.dtype], Tensor] = {}
+        self._totals, self._backlog = Totals(sketched), Backlog()
+        self._unwatch: dict[Tap, Callable[[], None]] = {}
         self._undo = ExitStack()
         self._lock = threading.RLock()
         self._warned = False
@@ -72,7 +72,8 @@ class Capture:
                     if layer.escort is not None:
                         (escort := layer.escort()).install()
                         undo.callback(escort.remove)
-                    undo.callback(watch_input(view.module, view.pick, partial(self._see, tap)))
+                    self._unwatch[tap] = watch_input(view.module, view.pick, partial(self._see, tap))
+                    undo.callback(self._unwatch[tap])
             for name, root in self._model.roots.items():
                 if name in self._model.denoisers and (layers := sum(tap.component == name for tap in self._taps)):
                     self._clocks[name] = clock = schedule.Clock(layers, self._resumed)
@@ -85,6 +86,7 @@ class Capture:
     def stop(self) -> None:
         self.running = False
         self._undo.close()
+        self._catch_up()
 
     @property
     def forwards(self) -> int:
@@ -104,29 +106,35 @@ class Capture:
     def snapshot(self) -> Callable[[], dict[str, Statistic]]:
         """The statistics so far, as a function that does the slow part, on any thread."""
         with self._lock:
+            self._catch_up()
             keys: dict[Tap, list[str]] = {}
             for tap in self._taps:
                 keys.setdefault(tap.leader or tap, []).append(tap.key)
-                if tap.held:
-                    with self._guarded(tap, tap.held[0].device):
-                        tap.send()
-            totals, sent = self._sums.snapshot(), {tap: tuple(tap.sent) for tap in self._taps if tap.sent}
-        return partial(_statistics, totals, sent, keys, self.sketched)
+            return self._totals.snapshot(keys)
 
     def _see(self, tap: Tap, x: Tensor, compiled: bool) -> None:
         """It runs on every call of every layer, and most calls are only counted."""
         if not self.running:
             return
         tap.calls += 1
-        clock, turn = self._clocks.get(tap.component), tap.calls + self._resumed + tap.number
+        clock = self._clocks.get(tap.component)
         if self._on_forward is None or tap.calls <= SURVEY_CALLS:
             shared = self._is_shared(tap, x, compiled)
         else:
             shared = tap.leader is not None
-        if not shared and schedule.is_visit(turn, tap.share):
+        if not shared and schedule.is_visit(tap.calls + self._resumed + tap.number, tap.share):
             with self._lock:
-                self._visit(tap, x, clock, turn)
-        if clock is not None and clock.tick(tap.calls) and self._on_forward is not None:
+                self._accept(tap, x, clock, compiled)
+        if clock is None:
+            return
+        ended = clock.tick(tap.calls)
+        if self._on_forward is None:
+            return
+        if shared and tap.calls == SURVEY_CALLS:  # from here on its calls would tell nothing
+            self._unwatch[tap]()
+            clock.retire(tap.calls)
+        if ended:
+            self._catch_up()
             self._on_forward(self)
 
     def _is_shared(self, tap: Tap, x: Tensor, compiled: bool) -> bool:
@@ -143,123 +151,79 @@ class Capture:
             self._first_readers[id(x)] = tap
         return False
 
-    def _visit(self, tap: Tap, x: Tensor, clock: schedule.Clock | None, turn: int) -> None:
-        if not x.is_floating_point() or x.is_meta or x.is_nested or not x.ndim or not (count := tap.reader.count(x)):
+    def _accept(self, tap: Tap, x: Tensor, clock: schedule.Clock | None, compiled: bool) -> None:
+        """An automatic capture of a denoiser puts its looks off, at most until the forward's end."""
+        if not x.is_floating_point() or x.is_meta:
+            return
+        if self._on_forward is not None and tap.calls > (schedule.FORWARDS if clock is None else schedule.LONGEST):
             return
         self.accelerated |= not x.is_cpu
+        paced = self._on_forward is not None and clock is not None
+        room = paced and self._totals.has_room(x.device)
+        stable = room and not compiled and can_wait(tap, x)  # a compiled graph reuses its buffers
+        if paced and is_few(tap, x):
+            self._attempt(tap, x.device, self._totals.vectors.put, tap, x, stable)
+            if not room:
+                self._attempt(tap, x.device, self._totals.vectors.send)
+        else:
+            self._backlog.put(tap, x)
+            if not (stable and self._backlog.has_space(x)):
+                self._look()
+
+    def _catch_up(self) -> None:
+        with self._lock:
+            self._look()
+            self._attempt(None, self._totals.vectors.device, self._totals.vectors.send)
+
+    def _look(self) -> None:
+        for device, looks in groupby(self._backlog.take(), lambda look: look[2].device):
+            with _plain_arithmetic(device):
+                for tap, call, x in looks:
+                    self._attempt(tap, device, self._visit, tap, x, call + self._resumed + tap.number)
+
+    def _visit(self, tap: Tap, x: Tensor, turn: int) -> None:
+        if x.is_nested or not x.ndim or not (count := tap.reader.count(x)):
+            return
+        denoising = tap.component in self._clocks
         if self._on_forward is None:
             limit = max(1, MOST_VALUES // tap.width)
-        elif tap.calls > (schedule.FORWARDS if clock is None else schedule.LONGEST):
-            return
-        elif clock is None:  # a text encoder may run only once
+        elif not denoising:  # a text encoder may run only once
             limit = schedule.TOKENS // schedule.FORWARDS * 3 // 4
-        elif count <= FEW_ROWS and tap.shareable and x.shape[-1] == tap.width:
-            self._hold(tap, x, count)
-            return
         else:
             tap.share, limit = schedule.pace(count, not x.is_cpu)
             if not schedule.is_visit(turn, tap.share):
                 return
-        with self._guarded(tap, x.device):
-            rows = tap.rows(x.detach() if x.requires_grad else x, -(-count // limit), turn)
-            total = self._sums.on(tap, rows.device)
-            part = self._measure(rows, total)
-            if total is None:
-                self._sums.take(tap, part, often=clock is not None)
-
-    def _hold(self, tap: Tap, x: Tensor, count: int) -> None:
-        try:
-            if tap.held and _layout(tap.held[0]) != _layout(x):
-                tap.send()
-            tap.hold(x)
-            if len(tap.held) * count >= HELD_ROWS or not self._sums.has_room(x.device):
-                tap.send()
-        except torch.OutOfMemoryError:
-            self._vacate(x.device)
-
-    def _measure(self, rows: Tensor, total: Tensor | None) -> Tensor:
-        fused = self.sketched and sketch.suits_kernels(rows)
-        width, device, dtype = rows.shape[1], rows.device, rows.dtype if fused else sketch.working_dtype(rows)
-        if (meter := self._meters.get(place := (width, device, dtype, fused))) is None:
-            if self.sketched and (width, dtype) not in self._probes:
-                self._probes[width, dtype] = sketch.probes(width).to(dtype)
-            omega = self._probes.get((width, dtype))
-            meter = (
-                sketch.KernelMeter(omega, device) if fused and omega is not None else sketch.Meter(omega, width, device)
-            )
-            if self._sums.has_room(device):
-                self._meters[place] = meter
-        return meter.measure(rows if rows.dtype == dtype else rows.to(dtype), total)
+        self._totals.add(tap, tap.rows(x, -(-count // limit), turn), often=denoising)
 
     def _warm_up(self, layers: Iterable[Layer]) -> None:
-        """CUDA loads each kernel on its first use, which would stall the first step for a quarter of a second."""
-        for layer in {layer.size[1]: layer for layer in layers}.values():
-            if (device := layer.device).type == "cuda" and self._sums.has_room(device):
-                tap = Tap(layer, layer.key, None, 0)
-                with self._guarded(tap, device):
-                    blank = torch.zeros(schedule.pace(4096, True)[1], tap.width, device=device, dtype=layer.dtype)
-                    tap.held = [blank[:1].clone()] * HELD_ROWS
-                    tap.send()
-                    for rows in (blank, blank[::3]):
-                        self._measure(rows, self._measure(rows, None))
-        # Room is asked for again when the model runs: an offloaded one isn't on its device yet.
-        self._sums, self._meters = Sums(), {}
+        for width, layer in {layer.size[1]: layer for layer in layers}.items():
+            if (device := layer.device).type == "cuda":
+                with _plain_arithmetic(device):
+                    self._attempt(None, device, self._totals.rehearse, width, device, layer.dtype)
 
-    def _vacate(self, device: torch.device) -> None:
-        for tap in self._taps:
-            tap.held = []
-        self._meters.clear()
-        self._sums.vacate(device)
+    def _attempt(self, tap: Tap | None, device: torch.device, work: Callable[..., None], *args: object) -> None:
+        """No failure of ours ends a generation."""
+        try:
+            work(*args)
+        except torch.OutOfMemoryError:
+            self._totals.vacate(device)
+        except Exception as error:
+            if tap is not None:
+                tap.share = 0.0
+            if not self._warned:
+                self._warned = True
+                name = "a layer" if tap is None else tap.key.partition("/")[2]
+                log.warning("Calibration: the input of %s can't be measured: %s", name, error)
 
-    @contextmanager
-    def _guarded(self, tap: Tap, device: torch.device) -> Iterator[None]:
-        """The same arithmetic whatever mode the caller is in, and no failure of ours ends a generation."""
-        casting = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
-        with torch.inference_mode(), torch.autocast(device.type, enabled=False) if casting else nullcontext():
-            try:
-                yield
-            except torch.OutOfMemoryError:
-                self._vacate(device)
-            except Exception as error:
-                tap.share, tap.held = 0.0, []
-                if not self._warned:
-                    self._warned = True
-                    log.warning("Calibration: the input of %s can't be measured: %s", tap.key.partition("/")[2], error)
+
+@contextmanager
+def _plain_arithmetic(device: torch.device) -> Iterator[None]:
+    """The same, whatever mode the caller is in."""
+    casting = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    with torch.inference_mode(), torch.autocast(device.type, enabled=False) if casting else nullcontext():
+        yield
 
 
 def _note(clock: schedule.Clock, timestep: Tensor, compiled: bool) -> None:
     if not timestep.is_meta:
         clock.note(timestep.detach())
-
-
-def _layout(x: Tensor) -> tuple[object, ...]:
-    return x.shape, x.dtype, x.device
-
-
-def _statistics(
-    totals: Iterator[tuple[Tap, Tensor]],
-    sent: dict[Tap, tuple[Transfer, ...]],
-    keys: Mapping[Tap, list[str]],
-    sketched: bool,
-) -> dict[str, Statistic]:
-    statistics: dict[str, Statistic] = {}
-    probes = cache(lambda width: sketch.probes(width) if sketched else None)
-
-    def note(tap: Tap, parts: list[Tensor]) -> None:
-        if tap in sent:
-            meter = sketch.Meter(probes(tap.width), tap.width, CPU)
-            parts += [meter.measure(_finite_rows(transfer.wait())) for transfer in sent.pop(tap)]
-        statistic = sketch.summarize(sum(parts[1:], parts[0]), tap.width, tap.samples, probes(tap.width))
-        if statistic is not None:
-            statistics.update(dict.fromkeys(keys[tap], statistic))
-
-    for tap, sums in totals:
-        note(tap, [sums])
-    for tap in list(sent):
-        note(tap, [])
-    return statistics
-
-
-def _finite_rows(calls: Tensor) -> Tensor:
-    calls = calls.float()
-    return calls[calls.square().sum((1, 2)).isfinite()].flatten(0, 1)

@@ -63,6 +63,11 @@ class Clock:
             self.calls = max(before, call - 1)
         return self.calls > before
 
+    def retire(self, calls: int) -> None:
+        """A layer that has had so many calls is counted no longer."""
+        self.layers -= 1
+        self._reached.subtract(range(1, calls + 1))
+
     @property
     def forwards(self) -> int:
         return self.resumed + self.calls
@@ -77,10 +82,13 @@ class Clock:
 
     def note(self, timestep: Tensor) -> None:
         if len(self._timesteps) < LONGEST and timestep.numel():
-            self._timesteps.append(Transfer(timestep.amax().float()))
+            if self._timesteps:
+                self._timesteps[-1].unpin()
+            # CUDA would stall the first step to load the kernel of amax.
+            self._timesteps.append(Transfer(timestep if timestep.is_cuda else timestep.amax()))
 
     def _mid_schedule(self) -> bool:
         """Whether all forwards so far were the early steps of one generation, as with 50 steps of true CFG."""
-        steps = [float(transfer.wait()) for transfer in self._timesteps if transfer.arrived()]
+        steps = [float(transfer.wait().amax()) for transfer in self._timesteps if transfer.arrived()]
         descending = all(earlier >= later for earlier, later in pairwise(steps))
         return bool(steps) and descending and steps[0] > steps[-1] > 0.1 * steps[0]

@@ -83,7 +83,7 @@ class KernelMeter:
         self._add = launch.add_sketch
         self._omega = omega.to(device, non_blocking=device.type == "cuda")
         self._projected = self._omega.new_empty((KERNEL_ROWS, COLUMNS))
-        self._sizes = self._omega.new_empty(KERNEL_ROWS // sketch.BLOCK.value, dtype=torch.float32)
+        self._sizes = self._omega.new_empty(KERNEL_ROWS // sketch.ROWS.value, dtype=torch.float32)
 
     def measure(self, rows: Tensor, total: Tensor | None = None) -> Tensor:
         if total is None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Hashable, Iterator
-from contextlib import nullcontext
 from typing import Generic, TypeVar
 
 import torch
@@ -32,6 +31,11 @@ class Transfer:
         if self._event is not None:
             self._event.synchronize()
         return self._tensor
+
+    def unpin(self) -> None:
+        """For one that is kept: if it has arrived, the next can have its pinned buffer, which is slow to make."""
+        if self._event is not None and self._event.query():
+            self._tensor = self._tensor.clone()
 
 
 def room_on(device: torch.device) -> int:
@@ -108,8 +112,11 @@ def _fetched(
     def fetch(part: Tensor | Transfer) -> Tensor:
         if isinstance(part, Transfer):
             return part.wait()
-        with torch.cuda.stream(streams[part.device]) if part.is_cuda else nullcontext():
-            return Transfer(part).wait()
+        if not part.is_cuda:
+            return part.to(CPU)
+        streams[part.device].synchronize()
+        with torch.cuda.stream(streams[part.device]):
+            return part.to(CPU)  # not pinned: making pinned memory holds up the model's launches
 
     for key in list(parts):
         first, *others = map(fetch, parts.pop(key))

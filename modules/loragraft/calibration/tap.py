@@ -6,11 +6,9 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-import torch
 from torch import Tensor
 
 from loragraft.calibration.rows import Patches, Tokens
-from loragraft.calibration.sums import Transfer
 from loragraft.layers.view import InputView
 
 if TYPE_CHECKING:
@@ -40,8 +38,7 @@ class Tap:
         self.calls = self.samples = 0
         self.share = 1.0  # of its calls that are looked at
         self.leader: Tap | None = None
-        self.held: list[Tensor] = []
-        self.sent: list[Transfer] = []
+        self.overwritten = False  # whether its input has been changed in place after its call
         self._last: tuple[weakref.ref[Tensor], int] | None = None
 
     def rows(self, x: Tensor, stride: int, phase: int) -> Tensor:
@@ -53,24 +50,15 @@ class Tap:
         return rows if rows.shape[1] == self.width else rows[:, : self.width]  # a control LoRA widens the input
 
     def remember(self, x: Tensor) -> None:
-        self._last = weakref.ref(x), _version(x)
+        self._last = weakref.ref(x), version_of(x)
 
     def follows(self, other: Tap, x: Tensor) -> bool:
         """Whether `other` has just been given this very tensor, and as often as this tap."""
-        if other._last is None or other._last[0]() is not x or other._last[1] != _version(x):
+        if other._last is None or other._last[0]() is not x or other._last[1] != version_of(x):
             return False
         return other is not self and other.calls == self.calls and other.width == self.width
 
-    def hold(self, x: Tensor) -> None:
-        self.held.append(x.detach().clone() if x.requires_grad else x.clone())
-        self.samples += self.reader.items(x)
 
-    def send(self) -> None:
-        """Start the held calls on their way to the host, as (calls, rows, width)."""
-        calls, self.held = torch.stack(self.held), []
-        self.sent.append(Transfer(calls.reshape(calls.shape[0], -1, self.width)))
-
-
-def _version(x: Tensor) -> int:
+def version_of(x: Tensor) -> int:
     """It shows a change in place. Inference tensors don't count theirs, and are taken at face value."""
     return 0 if x.is_inference() else x._version

@@ -27,28 +27,25 @@ class Tile(NamedTuple):
     depth: int = 0
 
 
-STREAMING = Tile(8, 256, 4, 1)
+STREAMING = Tile(4, 256, 1, 1)
 """Without a matrix product, many small programs hide memory's latency best."""
-ONE_PRODUCT = Tile(64, 128, 4, 3)
+ONE_PRODUCT = Tile(64, 128, 4, 4)
 CROWDED = Tile(64, 64, 4, 1)
 """For several accumulators at once, for element-wise addressing, and for AMD: `ONE_PRODUCT` would spill registers."""
 STRIP = Tile(64, 64, 4, 3)
+STRIP_TILES = 6
+"""Longer strips spread the cost of their start, and shorter ones keep all of a large card busy."""
 STRIP_RANKS = 64
 """The most, over all of a strip's products, that fit in shared memory."""
 INT8 = Tile(128, 128, 4, 3, 64)
 INT8_DEEP = Tile(128, 128, 4, 3, 128)
-SKETCH_STAGES = 4
+SKETCH_STAGES = 5
 
 
 def weight_tile(products: bool, crowded: bool) -> Tile:
     if not products:
         return STREAMING
     return CROWDED if crowded or torch.version.hip else ONE_PRODUCT
-
-
-def strip_steps(counts: Sequence[int]) -> int:
-    """Longer strips spread the cost of their start, and shorter ones keep all of a large card busy."""
-    return 8 if counts[Kind.HADAMARD] else 4
 
 
 def fits_strips(rank: int, svd_rank: int, hadamard_rank: int, counts: Sequence[int]) -> bool:
@@ -96,7 +93,7 @@ def adapted_weight(
     rank = 0 if up is None else up.shape[1]
     low_rank = (None,) * 4 if up is None else (up, down, rank_strengths, rank)
     if run == strips.RUN.value and not columns % STRIP.width and fits_strips(rank, svd[2] or 0, hadamard_rank, counts):
-        tiles, steps = columns // STRIP.width, strip_steps(counts)
+        tiles, steps = columns // STRIP.width, STRIP_TILES
         with _current(codes.device):
             strips.adapted_weight[math.ceil(tiles / steps), math.ceil(rows / STRIP.height)](
                 out, codes, scales, zeros, rows, tiles, steps, group, *svd, *low_rank, pool, table, strengths,
@@ -151,11 +148,13 @@ def adapted_product(
 
 def add_sketch(sums: Tensor, rows: Tensor, omega: Tensor, projected: Tensor, sizes: Tensor) -> None:
     """Add a capture's `rows` to `sums`. `projected` and `sizes` are scratch space, which limits the number of rows."""
-    (count, width), block, columns = rows.shape, sketch.BLOCK.value, omega.shape[1]
-    layout = (count, width, *rows.stride(), columns)
+    count, width = rows.shape
+    layout = (count, width, *rows.stride(), omega.shape[1])
     with _current(rows.device):
-        sketch.project[(math.ceil(count / block),)](projected, sizes, rows, omega, *layout, num_stages=SKETCH_STAGES)
-        sketch.accumulate[(math.ceil(width / block),)](
+        sketch.project[(math.ceil(count / sketch.ROWS.value),)](
+            projected, sizes, rows, omega, *layout, num_stages=SKETCH_STAGES
+        )
+        sketch.accumulate[(math.ceil(width / sketch.CHANNELS.value),)](
             sums, projected, sizes, rows, *layout, len(sizes), num_stages=SKETCH_STAGES
         )
 

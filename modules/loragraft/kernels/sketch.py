@@ -11,8 +11,8 @@ import triton.language as tl
 
 from loragraft.kernels.tiles import load_block
 
-BLOCK = tl.constexpr(32)
-"""The rows that a program of `project` takes, and the channels that one of `accumulate` does."""
+ROWS, CHANNELS = tl.constexpr(16), tl.constexpr(32)
+"""What a program of `project` takes, and one of `accumulate`."""
 DEPTH = tl.constexpr(64)
 LARGEST = tl.constexpr(1e12)
 """Rows whose projections add up to more may overflow float32 when they are squared."""
@@ -21,8 +21,8 @@ LARGEST = tl.constexpr(1e12)
 @triton.jit(do_not_specialize=["count"])
 def project(projected, sizes, rows, omega, count, width, row_stride, channel_stride, COLUMNS: tl.constexpr):
     """projected = rows · omega. `sizes` gets each block's Σ|projected|, which shows any NaN or Inf in its rows."""
-    row, column = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, COLUMNS)
-    total = tl.full((BLOCK, COLUMNS), 0.0, tl.float32)
+    row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)
+    total = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
     for start in range(0, width, DEPTH):
         channel = start + tl.arange(0, DEPTH)
         x = load_block(rows, row.to(tl.int64), channel, count, width, row_stride, channel_stride)
@@ -37,9 +37,9 @@ def accumulate(
 ):
     """sums += projectedᵀ · rows, Σ rows² and their count, unless `sizes` shows that one is not finite."""
     block = tl.arange(0, BLOCKS)
-    if tl.sum(tl.load(sizes + block, mask=block * BLOCK < count, other=0.0)) < LARGEST:  # NaN compares false
-        channel, column = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, COLUMNS)
-        sketch, squares = tl.full((COLUMNS, BLOCK), 0.0, tl.float32), tl.full((DEPTH, BLOCK), 0.0, tl.float32)
+    if tl.sum(tl.load(sizes + block, mask=block * ROWS < count, other=0.0)) < LARGEST:  # NaN compares false
+        channel, column = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS), tl.arange(0, COLUMNS)
+        sketch, squares = tl.full((COLUMNS, CHANNELS), 0.0, tl.float32), tl.full((DEPTH, CHANNELS), 0.0, tl.float32)
         for start in range(0, count, DEPTH):
             row = start + tl.arange(0, DEPTH)
             x = load_block(rows, row.to(tl.int64), channel, count, width, row_stride, channel_stride)

@@ -1,0 +1,62 @@
+"""Inputs of a few rows, as to modulation layers. All are needed, so they are only copied, and summed on the host."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from loragraft.calibration.backlog import Backlog
+from loragraft.calibration.sums import CPU, Transfer
+from loragraft.calibration.tap import Tap
+
+FEW_ROWS = 4
+Parcel = tuple[list[Tap], list[int], Transfer]
+"""Many inputs end to end, with the tap and the size of each."""
+
+
+def is_few(tap: Tap, x: Tensor) -> bool:
+    return tap.shareable and not x.is_nested and 0 < x.numel() <= FEW_ROWS * tap.width and x.shape[-1:] == (tap.width,)
+
+
+class Vectors:
+    def __init__(self) -> None:
+        self.device = CPU  # of the latest input
+        self._backlog = Backlog()
+        self._sent: list[Parcel] = []
+
+    def put(self, tap: Tap, x: Tensor, stable: bool) -> None:
+        """Unless `x` is `stable` until the next `send`, it is copied. So is a view, which may keep much alive."""
+        self.device = x.device
+        self._backlog.put(tap, x if stable and x._base is None else x.detach().clone())
+
+    def send(self) -> None:
+        """Start them on their way to the host, in one copy for each device and dtype."""
+        groups: dict[tuple[torch.device, torch.dtype], list[tuple[Tap, Tensor]]] = defaultdict(list)
+        for tap, _, x in self._backlog.take():
+            groups[x.device, x.dtype].append((tap, x))
+        for group in groups.values():
+            if self._sent:
+                self._sent[-1][2].unpin()
+            transfer = Transfer(torch.cat([x.reshape(-1) for _, x in group]))
+            self._sent.append(([tap for tap, _ in group], [x.numel() for _, x in group], transfer))
+            for tap, x in group:
+                tap.samples += tap.reader.items(x)
+
+    def snapshot(self) -> Callable[[], dict[Tap, Tensor]]:
+        """Each tap's rows from its finite calls, as a function that does the slow part, on any thread."""
+        return partial(_rows, tuple(self._sent))
+
+
+def _rows(parcels: Sequence[Parcel]) -> dict[Tap, Tensor]:
+    calls: dict[Tap, list[Tensor]] = defaultdict(list)
+    for taps, sizes, transfer in parcels:
+        values = transfer.wait().float()
+        sound = bool(values.square().sum().isfinite())
+        for tap, call in zip(taps, values.split(sizes), strict=True):
+            if sound or call.square().sum().isfinite():
+                calls[tap].append(call)
+    return {tap: torch.cat(its).view(-1, tap.width) for tap, its in calls.items()}
