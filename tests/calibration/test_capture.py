@@ -201,6 +201,18 @@ def test_a_layer_that_shares_an_input_is_left_alone_after_the_survey():
     assert statistic(graft, "k").tokens == 48 * 40
 
 
+def test_the_sums_are_freed_at_the_end_without_a_collection():
+    model = seeded(Denoiser)
+    graft = attach(model)
+    totals = weakref.ref(graft.calibrator._run.capture._totals)
+    gc.disable()
+    try:
+        generate(model)
+        assert graft.calibrator.current() is not None and totals() is None
+    finally:
+        gc.enable()
+
+
 def test_a_tensor_changed_in_place_is_not_shared():
     model = seeded(lambda: nn.ModuleList([nn.Linear(96, 96), nn.Linear(96, 96)]))
     graft, x = attach(model), correlated(64)

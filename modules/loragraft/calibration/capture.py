@@ -86,6 +86,7 @@ class Capture:
     def stop(self) -> None:
         self.running = False
         self._undo.close()
+        self._unwatch.clear()  # they lead back here, and a cycle would keep the sums on the GPU
         self._catch_up()
 
     @property
@@ -130,8 +131,8 @@ class Capture:
         ended = clock.tick(tap.calls)
         if self._on_forward is None:
             return
-        if shared and tap.calls == SURVEY_CALLS:  # from here on its calls would tell nothing
-            self._unwatch[tap]()
+        if shared and tap.calls == SURVEY_CALLS and (unwatch := self._unwatch.get(tap)):  # its calls tell nothing more
+            unwatch()
             clock.retire(tap.calls)
         if ended:
             self._catch_up()

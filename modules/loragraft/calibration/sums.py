@@ -114,9 +114,13 @@ def _fetched(
             return part.wait()
         if not part.is_cuda:
             return part.to(CPU)
-        streams[part.device].synchronize()
-        with torch.cuda.stream(streams[part.device]):
-            return part.to(CPU)  # not pinned: making pinned memory holds up the model's launches
+        # Not into pinned memory: making that holds up the model's launches.
+        stream, fetched = streams[part.device], torch.empty_like(part, device=CPU)
+        stream.record_event().synchronize()
+        with torch.cuda.stream(stream):
+            fetched.copy_(part, non_blocking=True)
+        stream.record_event().synchronize()
+        return fetched
 
     for key in list(parts):
         first, *others = map(fetch, parts.pop(key))
