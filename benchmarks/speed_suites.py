@@ -223,19 +223,21 @@ class Suites:
             os.environ["TRITON_CACHE_DIR"] = str(self.folder / "triton")
             compiling = timed(partial(devices.runs_kernels, model.device, DTYPE))
             yield Row("First call: compiling a kernel", f"{compiling:.1f} s", notes="with Triton's cache empty")
-            firsts, helds = [], []
+            firsts, helds, reads, kept = [], [], [], []
             for path in files:
                 graft.apply({})
                 gc.collect()
                 before = used()
                 firsts.append(timed(partial(graft.apply, {path: 1.0})))
+                reads.append(timed(lambda path=path: kept.append(path.read_bytes())))
                 helds.append((used() - before) / padded - 1)
             change = median(timed(partial(graft.apply, {files[-1]: step / 10})) for step in range(1, 22))
             use, held, layers = median(firsts), max(helds), f"{len(targets(model))} layers"
             goals = at_most(change, 0.05, "50 ms"), at_most(change, 0.005, "5 ms")
             yield Row("Change of strength", f"{change * 1e3:.1f} ms", {}, *goals, layers)
             goals = at_most(use, 1, "1 s"), at_most(use, 0.3, "0.3 s")
-            yield Row("First use of a rank-32 file", f"{use:.2f} s", {}, *goals, f"{layers}, {padded / 1e6:.0f} MB")
+            notes = f"{layers}, {padded / 1e6:.0f} MB; only reading it into memory takes {median(reads):.2f} s"
+            yield Row("First use of a rank-32 file", f"{use:.2f} s", {}, *goals, notes)
             yield Row("Memory over the padded factors", f"{held:+.1%}", must=at_most(held, 0.1, "+10%"))
 
         return rows()

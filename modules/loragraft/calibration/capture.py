@@ -158,14 +158,14 @@ class Capture:
             return
         if self._on_forward is not None and tap.calls > (schedule.FORWARDS if clock is None else schedule.LONGEST):
             return
-        self.accelerated |= not x.is_cpu
-        paced = self._on_forward is not None and clock is not None
-        room = paced and self._totals.has_room(x.device)
+        self.accelerated = self.accelerated or not x.is_cpu
+        device, paced = x.device, self._on_forward is not None and clock is not None
+        room = paced and self._totals.has_room(device)
         stable = room and not compiled and can_wait(tap, x)  # a compiled graph reuses its buffers
         if paced and is_few(tap, x):
-            self._attempt(tap, x.device, self._totals.vectors.put, tap, x, stable)
+            self._attempt(tap, device, self._totals.vectors.put, tap, x, stable)
             if not room:
-                self._attempt(tap, x.device, self._totals.vectors.send)
+                self._attempt(tap, device, self._totals.vectors.send)
         else:
             self._backlog.put(tap, x)
             if not (stable and self._backlog.has_space(x)):

@@ -24,7 +24,9 @@ class Totals:
         self._probes: dict[tuple[int, torch.dtype], Tensor] = {}
 
     def has_room(self, device: torch.device) -> bool:
-        return self._sums.has_room(device)
+        if not (room := self._sums.has_room(device)):
+            self._meters = {place: meter for place, meter in self._meters.items() if place[1] != device}
+        return room
 
     def add(self, tap: Tap, rows: Tensor, often: bool) -> None:
         total = self._sums.on(tap, rows.device)
@@ -33,7 +35,7 @@ class Totals:
             self._sums.take(tap, part, often)
 
     def rehearse(self, width: int, device: torch.device, dtype: torch.dtype) -> None:
-        """Kernels and streams are made on their first use, which would stall a step. Call it before any `add`."""
+        """Make the kernels, streams and meters whose first use would stall a step. Call it before any `add`."""
         try:
             if self.has_room(device):
                 torch.cuda.Stream(device)
@@ -42,7 +44,7 @@ class Totals:
                 for rows in (blank, blank[::3]):
                     self._measure(rows, self._measure(rows, None))
         finally:  # room is asked for again when the model runs: an offloaded one isn't on its device yet
-            self._sums, self._meters = Sums(), {}
+            self._sums = Sums()
 
     def vacate(self, device: torch.device) -> None:
         self._meters.clear()
