@@ -2,17 +2,23 @@
 
     python benchmarks/reading.py
 
-Times are processor seconds, the best of five, with the file in the page cache.
+Times are processor seconds, the best of five, with the file in the page cache. The last rows are the mean of five by
+the clock, while other processes keep every core busy: a stall shows in some runs only.
 """
 
 from __future__ import annotations
 
 import json
+import os
+import subprocess
+import sys
 import tempfile
 import time
 import tracemalloc
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from timeit import timeit
 
 import torch
 from diffusers import FluxTransformer2DModel
@@ -30,6 +36,15 @@ def seconds(action: Callable[[], object]) -> float:
         return time.process_time() - start
 
     return min(once() for _ in range(5))
+
+
+@contextmanager
+def busy_cores() -> Iterator[None]:
+    with ExitStack() as running:
+        for _ in range(os.cpu_count() or 1):
+            spinner = running.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
+            running.callback(spinner.kill)
+        yield
 
 
 def flux(times: int = 1, **config: int) -> torch.nn.Module:
@@ -56,10 +71,14 @@ def read(path: Path, components: Mapping[str, Component]) -> object:
     return list(adapters.resolve(path, components).deltas())
 
 
+def load_and_copy(path: Path) -> object:
+    return {key: tensor.clone() for key, tensor in load_file(path).items()}
+
+
 def full_size(path: Path) -> None:
     model = flux()
     keys, components = write(path, model, 32), Model({"": model}).components
-    peer = seconds(lambda: {key: tensor.clone() for key, tensor in load_file(path).items()})
+    peer = seconds(lambda: load_and_copy(path))
     print(f"FLUX.1, rank 32: {path.stat().st_size / 1e6:.0f} MB, {keys} keys")
     for label, taken in {
         "safetensors, load and copy": peer,
@@ -68,6 +87,10 @@ def full_size(path: Path) -> None:
         "resolve, read and check": seconds(lambda: read(path, components)),
     }.items():
         print(f"  {label:<28}{taken:7.3f} s {taken / peer:6.2f}x")
+    with busy_cores():
+        peer, ours = (timeit(each, number=5) / 5 for each in (path.read_bytes, lambda: read(path, components)))
+    print(f"With every core busy, on {torch.get_num_threads()} threads")
+    print(f"  {'the bytes alone':<28}{peer:7.3f} s\n  {'resolve, read and check':<28}{ours:7.3f} s {ours / peer:6.2f}x")
 
 
 def growth(path: Path, times: int) -> tuple[int, float, int]:

@@ -226,10 +226,10 @@ class Suites:
             firsts, helds, reads, kept = [], [], [], []
             for path in files:
                 graft.apply({})
+                reads.append(timed(lambda path=path: kept.append(path.read_bytes())))
                 gc.collect()
                 before = used()
                 firsts.append(timed(partial(graft.apply, {path: 1.0})))
-                reads.append(timed(lambda path=path: kept.append(path.read_bytes())))
                 helds.append((used() - before) / padded - 1)
             change = median(timed(partial(graft.apply, {files[-1]: step / 10})) for step in range(1, 22))
             use, held, layers = median(firsts), max(helds), f"{len(targets(model))} layers"

@@ -13,6 +13,7 @@ from loragraft.adapters.header import refusal
 from loragraft.adapters.keys import Group
 from loragraft.adapters.target import Target
 from loragraft.deltas import LowRank
+from loragraft.deltas.extreme import extreme
 
 MAX_VALUE = 1e9
 
@@ -47,11 +48,9 @@ class Source:
     def read(self, role: str) -> Tensor:
         key = self.group.roles[role].key
         tensor = self.tensors[key]
-        if tensor.is_floating_point() and not self.outline:
-            # One pass finds NaN, infinity and all zeros alike.
-            low, high = torch.aminmax(tensor)
-            if self._checked(key, float(low)) == self._checked(key, float(high)) == 0:
-                self._zero.add(role)
+        # One value shows NaN, infinity and all zeros alike.
+        if tensor.is_floating_point() and not self.outline and self._checked(key, extreme(tensor)) == 0:
+            self._zero.add(role)
         return tensor
 
     def any_zero(self, *roles: str) -> bool:

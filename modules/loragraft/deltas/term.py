@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from loragraft.deltas.axis import Axis, Index, gain, put, take
+from loragraft.deltas.extreme import extreme
 
 T = TypeVar("T", bound="Term")
 
@@ -105,7 +106,7 @@ class Term(ABC):
                 changed[name], scale = part.with_scale(1.0), scale * part.scale
             elif isinstance(part, Tensor) and part.is_floating_point() and part.numel():
                 width = part.shape[-1] if part.ndim > 1 else 1
-                size = 2.0 ** math.frexp(float(part.abs().max()) * math.sqrt(width))[1]  # a power of 2 rounds nothing
+                size = 2.0 ** math.frexp(abs(extreme(part)) * math.sqrt(width))[1]  # a power of 2 rounds nothing
                 changed[name], scale = part / size, scale * size
         return replace(self, scale=scale, **changed)
 
