@@ -16,6 +16,7 @@ from torch import Tensor
 from loragraft.calibration import schedule
 from loragraft.calibration.backlog import Backlog, can_wait
 from loragraft.calibration.record import layer_key
+from loragraft.calibration.sharing import MATCH_FORWARDS, SURVEY_CALLS, Survey, join_twins
 from loragraft.calibration.statistic import Statistic
 from loragraft.calibration.tap import Tap, view_of
 from loragraft.calibration.totals import Totals
@@ -27,8 +28,6 @@ if TYPE_CHECKING:
     from loragraft.layers.discovery import Model
 
 log = logging.getLogger("loragraft")
-SURVEY_CALLS = 2
-"""An automatic capture finds out in so many calls which layers share an input."""
 MOST_VALUES = 2**27
 """Even a capture of every row thins a single input that is larger than this."""
 
@@ -54,8 +53,7 @@ class Capture:
         self._model, self._fingerprints, self._on_forward, self._resumed = model, fingerprints, on_forward, resumed
         self._taps: list[Tap] = []
         self._clocks: dict[str, schedule.Clock] = {}
-        self._first_readers: dict[int, Tap] = {}
-        self._totals, self._backlog = Totals(sketched), Backlog()
+        self._survey, self._totals, self._backlog = Survey(), Totals(sketched), Backlog()
         self._unwatch: dict[Tap, Callable[[], None]] = {}
         self._undo = ExitStack()
         self._lock = threading.RLock()
@@ -118,41 +116,40 @@ class Capture:
         if not self.running:
             return
         tap.calls += 1
+        tap.compiled = compiled
         clock = self._clocks.get(tap.component)
         if self._on_forward is None or tap.calls <= SURVEY_CALLS:
-            shared = self._is_shared(tap, x, compiled)
+            shared = self._survey.is_shared(tap, x, compiled)
         else:
             shared = tap.leader is not None
         if not shared and schedule.is_visit(tap.calls + self._resumed + tap.number, tap.share):
             with self._lock:
-                self._accept(tap, x, clock, compiled)
+                self._accept(tap, x, clock)
         if clock is None:
             return
         ended = clock.tick(tap.calls)
         if self._on_forward is None:
             return
-        if shared and tap.calls == SURVEY_CALLS and (unwatch := self._unwatch.get(tap)):  # its calls tell nothing more
-            unwatch()
-            clock.retire(tap.calls)
+        if shared and tap.calls == SURVEY_CALLS:
+            self._retire(tap)
         if ended:
             self._catch_up()
+            if clock.calls == MATCH_FORWARDS:
+                self._attempt(None, self._totals.vectors.device, self._retire_twins)
             self._on_forward(self)
 
-    def _is_shared(self, tap: Tap, x: Tensor, compiled: bool) -> bool:
-        if compiled or not tap.shareable:  # a compiled graph reuses its buffers, so identity means nothing there
-            tap.leader = None
-            return False
-        if tap.calls == 1 and (first := self._first_readers.get(id(x))) and first.component == tap.component:
-            tap.leader = first
-        if tap.leader is not None and tap.follows(tap.leader, x):
-            return True
-        tap.leader = None
-        tap.remember(x)
-        if tap.calls == 1:
-            self._first_readers[id(x)] = tap
-        return False
+    def _retire(self, tap: Tap) -> None:
+        """The calls of a tap with a leader tell nothing more. Leaving a compiled graph would compile it again."""
+        if not tap.compiled and tap.component in self._clocks and (unwatch := self._unwatch.get(tap)):
+            unwatch()
+            self._clocks[tap.component].retire(tap.calls)
 
-    def _accept(self, tap: Tap, x: Tensor, clock: schedule.Clock | None, compiled: bool) -> None:
+    def _retire_twins(self) -> None:
+        with self._lock:
+            for tap in join_twins(self._taps, self._totals.vectors.arrived()):
+                self._retire(tap)
+
+    def _accept(self, tap: Tap, x: Tensor, clock: schedule.Clock | None) -> None:
         """An automatic capture of a denoiser puts its looks off, at most until the forward's end."""
         if not x.is_floating_point() or x.is_meta:
             return
@@ -161,7 +158,7 @@ class Capture:
         self.accelerated = self.accelerated or not x.is_cpu
         device, paced = x.device, self._on_forward is not None and clock is not None
         room = paced and self._totals.has_room(device)
-        stable = room and not compiled and can_wait(tap, x)  # a compiled graph reuses its buffers
+        stable = room and not tap.compiled and can_wait(tap, x)  # a compiled graph reuses its buffers
         if paced and is_few(tap, x):
             self._attempt(tap, device, self._totals.vectors.put, tap, x, stable)
             if not room:

@@ -38,6 +38,7 @@ class Tap:
         self.calls = self.samples = 0
         self.share = 1.0  # of its calls that are looked at
         self.leader: Tap | None = None
+        self.compiled = False  # whether its latest call came from a compiled graph
         self.overwritten = False  # whether its input has been changed in place after its call
         self._last: tuple[weakref.ref[Tensor], int] | None = None
 

@@ -77,7 +77,8 @@ def _statistics(
     sketched: bool,
 ) -> dict[str, Statistic]:
     statistics: dict[str, Statistic] = {}
-    probes, rows = cache(lambda width: sketch.probes(width) if sketched else None), vectors()
+    probes = cache(lambda width: sketch.probes(width) if sketched else None)
+    rows = {tap: its for tap, its in vectors().items() if tap in keys}  # the others have since found a leader
 
     def note(tap: Tap, parts: list[Tensor]) -> None:
         if tap in rows:

@@ -46,6 +46,17 @@ class Vectors:
             for tap, x in group:
                 tap.samples += tap.reader.items(x)
 
+    def arrived(self) -> dict[Tap, list[bytes]]:
+        """The bytes of each tap's calls, without waiting: those still on their way are empty."""
+        calls: dict[Tap, list[bytes]] = defaultdict(list)
+        for taps, sizes, transfer in self._sent:
+            raw = [b""] * len(taps)
+            if transfer.arrived():
+                raw = [call.view(torch.uint8).numpy().tobytes() for call in transfer.wait().split(sizes)]
+            for tap, call in zip(taps, raw, strict=True):
+                calls[tap].append(call)
+        return calls
+
     def snapshot(self) -> Callable[[], dict[Tap, Tensor]]:
         """Each tap's rows from its finite calls, as a function that does the slow part, on any thread."""
         return partial(_rows, tuple(self._sent))

@@ -51,10 +51,11 @@ class Watcher(Interceptor):
 
     def __call__(self, call: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
         x = self.pick(args, kwargs)
-        if isinstance(x, Tensor) and torch.compiler.is_compiling():
-            torch.ops.loragraft.watch(x.detach(), self.ticket)
-        elif isinstance(x, Tensor):
-            self.see(x, False)
+        if isinstance(x, Tensor):
+            if torch.compiler.is_compiling():
+                torch.ops.loragraft.watch(x.detach(), self.ticket)
+            else:
+                self.see(x, False)
         return call(*args, **kwargs)
 
 
