@@ -1,7 +1,8 @@
 """Launching the kernels, eagerly or as operators of a compiled graph.
 
-Tiles are fixed, never tuned at run time, so the same request gives the same image. They need at most 48 KB of shared
-memory, except the int8 product's on cards that have more than twice that.
+Tiles are fixed, never tuned at run time, so the same request gives the same image. They fit the shared memory of
+consumer cards, as `benchmarks/resources.py` shows. Fused multiply-adds are asked for, since Triton's default changes
+in 3.10.
 """
 
 from __future__ import annotations
@@ -33,12 +34,16 @@ ONE_PRODUCT = Tile(64, 128, 4, 4)
 CROWDED = Tile(64, 64, 4, 1)
 """For several accumulators at once, for element-wise addressing, and for AMD: `ONE_PRODUCT` would spill registers."""
 STRIP = Tile(64, 64, 4, 3)
+STRIP_ON_AMD = Tile(64, 64, 8, 3)
+"""With four warps, two products spill registers on RDNA 3."""
 STRIP_TILES = 6
 """Longer strips spread the cost of their start, and shorter ones keep all of a large card busy."""
 STRIP_RANKS = 64
 """The most, over all of a strip's products, that fit in shared memory."""
-INT8 = Tile(128, 128, 4, 3, 64)
+INT8 = Tile(128, 128, 8, 3, 64)
+"""With four warps, its main loop spills registers on Ampere."""
 INT8_DEEP = Tile(128, 128, 4, 3, 128)
+"""For cards with over 200 KB of shared memory."""
 SKETCH_STAGES = 5
 
 
@@ -93,12 +98,13 @@ def adapted_weight(
     rank = 0 if up is None else up.shape[1]
     low_rank = (None,) * 4 if up is None else (up, down, rank_strengths, rank)
     if run == strips.RUN.value and not columns % STRIP.width and fits_strips(rank, svd[2] or 0, hadamard_rank, counts):
-        tiles, steps = columns // STRIP.width, STRIP_TILES
+        tile = STRIP_ON_AMD if torch.version.hip else STRIP
+        tiles, steps = columns // tile.width, STRIP_TILES
         with _current(codes.device):
-            strips.adapted_weight[math.ceil(tiles / steps), math.ceil(rows / STRIP.height)](
+            strips.adapted_weight[math.ceil(tiles / steps), math.ceil(rows / tile.height)](
                 out, codes, scales, zeros, rows, tiles, steps, group, *svd, *low_rank, pool, table, strengths,
-                bits, max(rank, strips.SHORT.value), counts[Kind.HADAMARD], counts[Kind.GAIN], STRIP.stages,
-                num_warps=STRIP.warps, num_stages=STRIP.stages,
+                bits, max(rank, strips.SHORT.value), counts[Kind.HADAMARD], counts[Kind.GAIN], tile.stages,
+                num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=True,
             )  # fmt: skip
         return out
     second_product = bool(counts[Kind.HADAMARD] or counts[Kind.FACTORED_KRONECKER])
@@ -113,7 +119,7 @@ def adapted_weight(
             out, codes, scales, zeros, rows, columns, group, *svd, *low_rank,
             pool, table, strengths, *[count or None for count in counts],
             bits, run, kronecker_run, tile.height, tile.width,
-            num_warps=tile.warps, num_stages=tile.stages,
+            num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=True,
         )  # fmt: skip
     return out
 
@@ -141,7 +147,7 @@ def adapted_product(
             None if bias is None else bias.contiguous(), hidden.contiguous(), up, strengths,
             tokens, rows, columns, rank,
             bias is not None and bias.ndim == 2, columns % tile.depth == 0, tile.height, tile.width, tile.depth,
-            num_warps=tile.warps, num_stages=tile.stages,
+            num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=True,
         )  # fmt: skip
     return out
 
@@ -152,10 +158,10 @@ def add_sketch(sums: Tensor, rows: Tensor, omega: Tensor, projected: Tensor, siz
     layout = (count, width, *rows.stride(), omega.shape[1])
     with _current(rows.device):
         sketch.project[(math.ceil(count / sketch.ROWS.value),)](
-            projected, sizes, rows, omega, *layout, num_stages=SKETCH_STAGES
+            projected, sizes, rows, omega, *layout, num_stages=SKETCH_STAGES, enable_fp_fusion=True
         )
         sketch.accumulate[(math.ceil(width / sketch.CHANNELS.value),)](
-            sums, projected, sizes, rows, *layout, len(sizes), num_stages=SKETCH_STAGES
+            sums, projected, sizes, rows, *layout, len(sizes), num_stages=SKETCH_STAGES, enable_fp_fusion=True
         )
 
 

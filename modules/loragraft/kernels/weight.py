@@ -1,7 +1,8 @@
 """The Triton kernel that decodes a quantized weight and adds a stack of terms, one tile at a time.
 
-Shapes, ranks, strengths and the number of terms are run-time values. A variant is compiled only for the codes'
-layout, the dtype, the alignment and the kinds of term present: None in place of a kind leaves its code out.
+It takes any stack; `strips` is faster for short ones. Shapes, ranks, strengths and the number of terms are run-time
+values. A variant is compiled only for the codes' layout, the dtype, the alignment and the kinds of term present: None
+in place of a kind leaves its code out.
 Sums are float32 and are rounded once. `packing` describes `pool` and `table`.
 
 A run is a stretch of columns that share a scale or an entry of a Kronecker's w1. Runs of 1 fit any shape.

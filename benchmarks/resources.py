@@ -1,0 +1,128 @@
+"""The shared memory and register spills of the kernels on GPUs that are not at hand. It needs Triton, and no GPU.
+
+    python benchmarks/resources.py [sm_86 gfx1100 ...]
+
+loragraft's own launches are compiled for each target, with the tiles that it would choose there, and are not run.
+"""
+
+from __future__ import annotations
+
+import argparse
+import re
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from loragraft.calibration import sketch
+from loragraft.kernels import launch
+from loragraft.kernels.packing import KRONECKER_RUN, Kind
+
+TARGETS = {
+    "sm_86": GPUTarget("cuda", 86, 32),
+    "sm_120": GPUTarget("cuda", 120, 32),
+    "gfx1100": GPUTarget("hip", "gfx1100", 32),
+    "gfx1201": GPUTarget("hip", "gfx1201", 32),
+    "gfx942": GPUTarget("hip", "gfx942", 64),
+}
+SIZE, GROUP, DTYPE = 512, 64, torch.bfloat16
+half = partial(torch.empty, dtype=DTYPE)
+
+
+def weight(rank: int = 0, *kinds: Kind, svd: int = 0, bits: int = 4, hadamard: int = 32) -> None:
+    codes, scales = torch.empty(SIZE * SIZE * bits // 8, dtype=torch.uint8), torch.empty(SIZE * SIZE // GROUP)
+    own = (half(SIZE, svd), half(svd, SIZE)) if svd else (None, None)
+    low_rank = (half(SIZE, rank), half(rank, SIZE), torch.empty(rank)) if rank else (None,) * 3
+    pooled = (half(SIZE), torch.empty(SIZE, dtype=torch.int32), torch.empty(SIZE)) if kinds else (None,) * 3
+    terms = [kinds.count(kind) for kind in Kind], hadamard * (Kind.HADAMARD in kinds), KRONECKER_RUN
+    launch.adapted_weight(codes, scales, scales, *own, *low_rank, *pooled, *terms, SIZE, SIZE, DTYPE)
+
+
+def product() -> None:
+    codes, scales, factor = torch.empty(SIZE, SIZE, dtype=torch.int8), torch.empty(SIZE), half(SIZE, 32)
+    launch.adapted_product(codes, scales, codes.T, scales, half(SIZE), factor, factor, torch.empty(32))
+
+
+def capture() -> None:
+    sketch.KernelMeter(sketch.probes(SIZE).to(DTYPE), torch.device("cpu")).measure(half(SIZE, SIZE))
+
+
+CASES: dict[str, Callable[[], None]] = {
+    "decoding alone": weight,
+    "LoRA 32": partial(weight, 32),
+    "LoRA 64": partial(weight, 64),
+    "LoRA 256": partial(weight, 256),
+    "LoRA 32, 8-bit codes": partial(weight, 32, bits=8),
+    "LoRA 32, SDNQ's factors": partial(weight, 32, svd=32),
+    "DoRA 32": partial(weight, 32, Kind.GAIN),
+    "DoRA 32, SDNQ's factors": partial(weight, 32, Kind.GAIN, svd=32),
+    "LoHa 32": partial(weight, 0, Kind.HADAMARD),
+    "LoHa 64": partial(weight, 0, Kind.HADAMARD, hadamard=64),
+    "LoKr": partial(weight, 0, Kind.KRONECKER),
+    "every kind of term": partial(weight, 32, *Kind),
+    "quantized matmul": product,
+    "capture": capture,
+}
+
+
+def compiled(case: Callable[[], None], target: GPUTarget) -> list[Any]:
+    kernels: list[Any] = []
+
+    def compiling(kernel: Any, grid: Any) -> Callable[..., None]:
+        return lambda *args, **options: kernels.append(kernel.run(*args, grid=grid, warmup=True, **options))
+
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_target=lambda: target, get_current_device=lambda: target, get_current_stream=lambda _: 0
+        )
+    )
+    with (
+        mock.patch.object(JITFunction, "__getitem__", compiling),
+        mock.patch.object(torch.version, "hip", "any" if target.backend == "hip" else None),
+    ):
+        case()
+    return kernels
+
+
+def spilled(kernel: Any) -> int:
+    """Bytes for each thread."""
+    if "amdgcn" in kernel.asm:
+        return 4 * int(re.findall(r"\.vgpr_spill_count:\s*(\d+)", kernel.asm["amdgcn"])[0])
+    with tempfile.NamedTemporaryFile() as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+    return int(re.findall(r"STACK:(\d+)", usage)[0])
+
+
+def cells(case: Callable[[], None], targets: list[GPUTarget]) -> Iterator[str]:
+    for target in targets:
+        if case is product and target.backend == "hip":  # the planner never takes it there
+            yield ""
+            continue
+        kernels = compiled(case, target)
+        shared, spills = max(kernel.metadata.shared for kernel in kernels), max(map(spilled, kernels))
+        yield f"{shared / 1024:.0f} KiB" + (f", spills {spills} B" if spills else "")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("targets", nargs="*", help=f"of {', '.join(TARGETS)}; all by default")
+    names = parser.parse_args().targets or list(TARGETS)
+    if unknown := set(names) - set(TARGETS):
+        parser.error(f"unknown targets: {', '.join(sorted(unknown))}")
+    print(f"| Triton {triton.__version__} | {' | '.join(names)} |\n{'|---' * (len(names) + 1)}|")
+    for label, case in CASES.items():
+        print(f"| {label} | {' | '.join(cells(case, [TARGETS[name] for name in names]))} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
