@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import gc
 import itertools
 import os
@@ -272,4 +273,5 @@ def prepare(name: str, folder: Path, rounds: int, tiny: bool) -> Iterator[Row]:
     rows = getattr(Suites(bench, folder, rounds), name)()
     gc.collect()
     gc.freeze()  # or a collection would walk all the variants' modules in the middle of someone's step
+    atexit.register(gc.unfreeze)  # or Triton reports its objects as leaked
     return rows
