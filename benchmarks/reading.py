@@ -71,14 +71,10 @@ def read(path: Path, components: Mapping[str, Component]) -> object:
     return list(adapters.resolve(path, components).deltas())
 
 
-def load_and_copy(path: Path) -> object:
-    return {key: tensor.clone() for key, tensor in load_file(path).items()}
-
-
 def full_size(path: Path) -> None:
     model = flux()
     keys, components = write(path, model, 32), Model({"": model}).components
-    peer = seconds(lambda: load_and_copy(path))
+    peer = seconds(lambda: {key: tensor.clone() for key, tensor in load_file(path).items()})
     print(f"FLUX.1, rank 32: {path.stat().st_size / 1e6:.0f} MB, {keys} keys")
     for label, taken in {
         "safetensors, load and copy": peer,

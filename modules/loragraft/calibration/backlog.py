@@ -16,9 +16,9 @@ BACKLOG_BYTES = 60_000_000
 
 
 def can_wait(tap: Tap, x: Tensor) -> bool:
-    """Only a plain tensor that is read as it is. An inference tensor would not show a change."""
+    """Only a plain tensor that is read as it is. An inference tensor or a graph's buffer would not show a change."""
     plain = type(x) is Tensor and x.layout == torch.strided and not x.is_inference()
-    return plain and tap.derive is None and not tap.overwritten
+    return plain and tap.derive is None and not (tap.compiled or tap.overwritten)
 
 
 class Backlog:

@@ -119,7 +119,7 @@ class Capture:
         tap.compiled = compiled
         clock = self._clocks.get(tap.component)
         if self._on_forward is None or tap.calls <= SURVEY_CALLS:
-            shared = self._survey.is_shared(tap, x, compiled)
+            shared = self._survey.is_shared(tap, x)
         else:
             shared = tap.leader is not None
         if not shared and schedule.is_visit(tap.calls + self._resumed + tap.number, tap.share):
@@ -140,7 +140,7 @@ class Capture:
 
     def _retire(self, tap: Tap) -> None:
         """The calls of a tap with a leader tell nothing more. Leaving a compiled graph would compile it again."""
-        if not tap.compiled and tap.component in self._clocks and (unwatch := self._unwatch.get(tap)):
+        if not tap.compiled and (unwatch := self._unwatch.get(tap)):
             unwatch()
             self._clocks[tap.component].retire(tap.calls)
 
@@ -158,7 +158,7 @@ class Capture:
         self.accelerated = self.accelerated or not x.is_cpu
         device, paced = x.device, self._on_forward is not None and clock is not None
         room = paced and self._totals.has_room(device)
-        stable = room and not tap.compiled and can_wait(tap, x)  # a compiled graph reuses its buffers
+        stable = room and can_wait(tap, x)
         if paced and is_few(tap, x):
             self._attempt(tap, device, self._totals.vectors.put, tap, x, stable)
             if not room:

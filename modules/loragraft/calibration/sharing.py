@@ -21,9 +21,9 @@ class Survey:
     def __init__(self) -> None:
         self._first_readers: dict[int, Tap] = {}
 
-    def is_shared(self, tap: Tap, x: Tensor, compiled: bool) -> bool:
+    def is_shared(self, tap: Tap, x: Tensor) -> bool:
         """Whether the tap has a leader, this call included."""
-        if compiled or not tap.shareable:  # a compiled graph reuses its buffers, so identity means nothing there
+        if tap.compiled or not tap.shareable:  # a compiled graph reuses its buffers, so identity means nothing there
             tap.leader = None
             return False
         if tap.calls == 1 and (first := self._first_readers.get(id(x))) and first.component == tap.component:

@@ -34,7 +34,7 @@ ONE_PRODUCT = Tile(64, 128, 4, 4)
 CROWDED = Tile(64, 64, 4, 1)
 """For several accumulators at once, for element-wise addressing, and for AMD: `ONE_PRODUCT` would spill registers."""
 STRIP = Tile(64, 64, 4, 3)
-STRIP_ON_AMD = Tile(64, 64, 8, 3)
+STRIP_ON_AMD = STRIP._replace(warps=8)
 """With four warps, two products spill registers on RDNA 3."""
 STRIP_TILES = 6
 """Longer strips spread the cost of their start, and shorter ones keep all of a large card busy."""
