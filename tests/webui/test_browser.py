@@ -58,8 +58,16 @@ def unfold(page, accordion):
 
 
 def choose(page, dropdown, name):
-    page.click(f"#{dropdown} input")
-    page.locator(f"#{dropdown} li", has_text=name).first.click()
+    """gradio fills the list as it opens, so one that opened before a refresh had answered is opened again."""
+    field, option = page.locator(f"#{dropdown} input"), page.locator(f"#{dropdown} li", has_text=name).first
+
+    def is_listed():
+        field.blur()
+        field.click()
+        return option.count()
+
+    wait_for(is_listed)
+    option.click()
 
 
 def press(page, button, answer):
