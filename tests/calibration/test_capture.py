@@ -11,7 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from loragraft.calibration import backlog, schedule, sketch
+from loragraft.calibration import schedule, sketch
 from loragraft.calibration.rows import Patches
 from tests.calibration.support import (
     Denoiser,
@@ -105,6 +105,7 @@ def test_the_quota_is_spread_over_timesteps_and_both_halves_of_cfg(accelerated, 
     first, second = (found.rms > 0).view(2, 48)
     assert 8192 <= found.tokens <= 65536 / 4 and torch.equal(first, second)
     assert first.view(4, 12).sum(1).min() >= 1 and first.view(24, 2).sum(0).min() >= 3
+    assert first.view(16, 3).any(0).all() and first.view(12, 4).any(0).all()
 
 
 @pytest.mark.parametrize(("steps", "passes", "least", "most"), [(20, 1, 48, 48), (48, 1, 48, 48), (50, 2, 88, 100)])
@@ -162,32 +163,26 @@ class Overwriting(nn.Module):
         return self.last(y)
 
 
-@pytest.mark.parametrize(("mode", "looks"), [(torch.no_grad, 47), (torch.inference_mode, 48)])
-def test_an_input_that_is_overwritten_after_its_layer_is_never_read_late(mode, looks):
+@pytest.mark.parametrize(
+    ("mode", "rows", "looks"), [(torch.no_grad, 40, 48), (torch.no_grad, 2, 47), (torch.inference_mode, 2, 48)]
+)
+def test_an_input_that_is_overwritten_after_its_layer_is_never_read_late(mode, rows, looks):
     model = seeded(Overwriting)
     graft = attach(model)
     with mode():
-        generate(model)
-    found, inputs = statistic(graft, "first"), [correlated(40, seed=seed) for seed in range(48 - looks, 48)]
-    assert found.tokens == looks * 40 and error(found.rms.square(), true_moment(*inputs).diagonal()) < 1e-5
+        for seed in range(48):
+            model(correlated(rows, seed=seed).clone())
+    found, inputs = statistic(graft, "first"), [correlated(rows, seed=seed) for seed in range(48 - looks, 48)]
+    assert found.tokens == looks * rows and error(found.rms.square(), true_moment(*inputs).diagonal()) < 1e-5
 
 
-def test_inputs_wait_within_a_bound_and_never_past_a_forward(monkeypatch):
-    x, inputs, alive = correlated(40), [], []
-    monkeypatch.setattr(backlog, "BACKLOG_BYTES", 3 * x.nbytes)
-    model = seeded(lambda: nn.Sequential(*(nn.Linear(96, 96) for _ in range(10))))
-    graft = attach(model)
-
-    def note(_, args):
-        alive.append(sum(not each.expired() for each in inputs))
-        inputs.append(StorageWeakRef(args[0].untyped_storage()))
-
-    for layer in model:
-        layer.register_forward_pre_hook(note)
-    model(correlated(40))
-    assert max(alive) in (3, 4) and all(each.expired() for each in inputs)  # the caller holds the first one too
-    generate(model, 47)
-    assert {statistic(graft, str(index)).tokens for index in range(10)} == {48 * 40}
+def test_no_large_input_is_kept_alive():
+    model, x = mlp(), correlated(40)
+    attach(model)
+    storage = StorageWeakRef(x.untyped_storage())
+    model[0](x)
+    del x
+    assert storage.expired()
 
 
 def test_a_layer_that_shares_an_input_is_left_alone_after_the_survey():

@@ -29,12 +29,13 @@ def pace(rows: int, accelerated: bool) -> tuple[float, int]:
     return share, int(0.75 * TOKENS / LONGEST / share)  # a batch's items round up
 
 
-def is_visit(turn: int, share: float) -> bool:
-    """`turn` goes up by one with each call, from a start that differs by layer.
+def threshold(turn: int) -> float:
+    """A layer's `turn`-th call is looked at if its share is above this.
 
-    The golden ratio spreads the visits evenly over any period: a CFG pair, or a schedule of any length.
+    The golden ratio spreads the visits evenly over any period: a CFG pair, or a schedule of any length. From this
+    start, the least share gets the first forward, and every step of a schedule of 2, 3 or 4.
     """
-    return turn * GOLDEN % 1 < share
+    return ((turn - 1) * GOLDEN + 0.01) % 1
 
 
 class Clock:
@@ -81,7 +82,11 @@ class Clock:
         return self.worn or (self.calls > 0 and self.forwards >= FORWARDS and not self._mid_schedule())
 
     def note(self, timestep: Tensor) -> None:
-        if len(self._timesteps) < LONGEST and timestep.numel():
+        """Of the forward that begins. Until the quota is near, a few are enough to show a second generation."""
+        if self.forwards < FORWARDS - 3 and threshold(self.forwards + 1) >= LEAST_SHARE and self._timesteps:
+            return
+        if len(self._timesteps) < LONGEST and not timestep.is_meta and timestep.numel():
+            timestep = timestep.detach()
             if self._timesteps:
                 self._timesteps[-1].unpin()
             # CUDA would stall the first step to load the kernel of amax.

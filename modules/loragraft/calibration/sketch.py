@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+from collections.abc import Callable
 
 import numpy
 import torch
@@ -38,9 +39,8 @@ def working_dtype(rows: Tensor) -> torch.dtype:
     return rows.dtype if halved and widens(rows.device, rows.dtype) else torch.float32
 
 
-def suits_kernels(rows: Tensor) -> bool:
-    halved = rows.dtype in (torch.bfloat16, torch.float16)
-    return halved and rows.shape[0] <= KERNEL_ROWS and devices.runs_kernels(rows.device, rows.dtype)
+def suits_kernels(x: Tensor) -> bool:
+    return x.dtype in (torch.bfloat16, torch.float16) and devices.runs_kernels(x.device, x.dtype)
 
 
 class Meter:
@@ -75,21 +75,25 @@ class Meter:
 
 
 class KernelMeter:
-    """A sketching `Meter` for rows that suit the kernels."""
+    """A sketching `Meter` for up to KERNEL_ROWS rows that suit the kernels."""
 
     def __init__(self, omega: Tensor, device: torch.device) -> None:
         from loragraft.kernels import launch, sketch
 
-        self._add = launch.add_sketch
+        self._sketching = launch.Sketching
         self._omega = omega.to(device, non_blocking=device.type == "cuda")
         self._projected = self._omega.new_empty((KERNEL_ROWS, COLUMNS))
-        self._sizes = self._omega.new_empty(KERNEL_ROWS // sketch.ROWS.value, dtype=torch.float32)
+        self._sizes = self._omega.new_empty(sketch.BLOCKS.value, dtype=torch.float32)
 
     def measure(self, rows: Tensor, total: Tensor | None = None) -> Tensor:
         if total is None:
             total = self._sizes.new_zeros(sums_length(rows.shape[1], sketched=True))
-        self._add(total, rows, self._omega, self._projected, self._sizes)
+        self.prepared(len(rows), *rows.stride())(total, rows, 0)
         return total
+
+    def prepared(self, count: int, row_stride: int, channel_stride: int) -> Callable[[Tensor, Tensor, int], None]:
+        """A quicker `measure` for many inputs of one layout; see `launch.Sketching`."""
+        return self._sketching(self._omega, self._projected, self._sizes, count, (row_stride, channel_stride))
 
 
 def summarize(sums: Tensor, width: int, samples: int, omega: Tensor | None) -> Statistic | None:

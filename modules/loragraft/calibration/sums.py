@@ -14,6 +14,8 @@ DEVICE_BYTES = 430_000_000
 """The most that sums take on one GPU. FLUX.1's transformer needs 400 MB."""
 SPARE_BYTES = 2 * 2**30
 """With less than this free, a GPU holds no sums."""
+SLAB_BYTES = 64_000_000
+"""Totals are cut from slabs of zeros, since each allocation holds up a step."""
 CPU = torch.device("cpu")
 
 
@@ -53,6 +55,7 @@ class Sums(Generic[K]):
         self._totals: dict[tuple[K, torch.device], Tensor] = {}
         self._arriving: deque[tuple[K, Transfer]] = deque()
         self._room: dict[torch.device, int] = {}
+        self._slabs: dict[torch.device, Tensor] = {}  # what is left of the latest
 
     def has_room(self, device: torch.device, size: int = 1) -> bool:
         if device not in self._room:
@@ -62,6 +65,20 @@ class Sums(Generic[K]):
     def on(self, key: K, device: torch.device) -> Tensor | None:
         """The total that is kept there, to be added to in place."""
         return self._totals.get((key, device))
+
+    def begin(self, key: K, device: torch.device, length: int) -> Tensor | None:
+        """A total of zeros to keep there, if there is room."""
+        span = -(-length // 128) * 128  # as aligned as a tensor of its own
+        if (slab := self._slabs.get(device)) is None or slab.shape[0] < span:
+            if not self.has_room(device, 4 * span):
+                return None
+            size = max(span, SLAB_BYTES // 4) if self._room[device] > SLAB_BYTES else span
+            with torch.inference_mode():
+                slab = torch.zeros(size, dtype=torch.float32, device=device)
+            self._room[device] -= slab.nbytes
+        self._slabs[device] = slab[span:]
+        total = self._totals[key, device] = slab[:length]
+        return total
 
     def take(self, key: K, part: Tensor, often: bool) -> None:
         """`part`, from a device that has no total for the key, becomes ours.
@@ -79,6 +96,7 @@ class Sums(Generic[K]):
     def vacate(self, device: torch.device) -> None:
         """Memory ran out: give the device's share back, and take none again."""
         self._room[device] = 0
+        self._slabs.pop(device, None)
         for key, place in list(self._totals):
             if place == device != CPU:
                 self._land(key, Transfer(self._totals.pop((key, place))))

@@ -30,22 +30,23 @@ def view_of(layer: Layer) -> InputView | None:
 class Tap:
     """It holds no module. `leader` is the tap whose statistic it shares, if there is one."""
 
-    def __init__(self, layer: Layer, key: str, derive: Callable[[Tensor], Tensor] | None, number: int) -> None:
-        self.key, self.component, self.width, self.number = key, layer.component, layer.size[1], number
+    def __init__(self, layer: Layer, key: str, derive: Callable[[Tensor], Tensor] | None) -> None:
+        self.key, self.component, self.width = key, layer.component, layer.size[1]
         self.reader = Patches(layer.module) if layer.op == "conv" else Tokens()
         self.derive = derive
         self.shareable = layer.op == "linear" and derive is None
         self.calls = self.samples = 0
+        self.missed = 0  # forwards that went by without a call being seen
         self.share = 1.0  # of its calls that are looked at
         self.leader: Tap | None = None
+        self.counted = True  # whether its calls move its component's clock
         self.compiled = False  # whether its latest call came from a compiled graph
         self.overwritten = False  # whether its input has been changed in place after its call
         self._last: tuple[weakref.ref[Tensor], int] | None = None
 
     def rows(self, x: Tensor, stride: int, phase: int) -> Tensor:
         rows = self.reader.take(x, stride, phase)
-        items = min(self.reader.items(x), rows.shape[0])
-        self.samples += items * max(1, rows.shape[0] // (items * SAMPLE_TOKENS))
+        self.samples += samples_in(rows.shape[0], self.reader.items(x))
         if self.derive is not None:
             rows = self.derive(rows)
         return rows if rows.shape[1] == self.width else rows[:, : self.width]  # a control LoRA widens the input
@@ -58,6 +59,11 @@ class Tap:
         if other._last is None or other._last[0]() is not x or other._last[1] != version_of(x):
             return False
         return other is not self and other.calls == self.calls and other.width == self.width
+
+
+def samples_in(rows: int, items: int) -> int:
+    items = min(items, rows)
+    return items * max(1, rows // (items * SAMPLE_TOKENS))
 
 
 def version_of(x: Tensor) -> int:

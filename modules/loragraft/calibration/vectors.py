@@ -9,9 +9,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from loragraft.calibration.backlog import Backlog
 from loragraft.calibration.sums import CPU, Transfer
-from loragraft.calibration.tap import Tap
+from loragraft.calibration.tap import Tap, version_of
 
 FEW_ROWS = 4
 Parcel = tuple[list[Tap], list[int], Transfer]
@@ -22,22 +21,36 @@ def is_few(tap: Tap, x: Tensor) -> bool:
     return tap.shareable and not x.is_nested and 0 < x.numel() <= FEW_ROWS * tap.width and x.shape[-1:] == (tap.width,)
 
 
+def _can_wait(tap: Tap, x: Tensor) -> bool:
+    """An inference tensor or a graph's buffer would not show a change in place, and a view may keep much alive."""
+    plain = type(x) is Tensor and x._base is None and not (x.is_inference() or x.requires_grad)
+    return plain and not (tap.compiled or tap.overwritten)
+
+
 class Vectors:
     def __init__(self) -> None:
         self.device = CPU  # of the latest input
-        self._backlog = Backlog()
+        self._waiting: list[tuple[Tap, Tensor, int]] = []
         self._sent: list[Parcel] = []
 
-    def put(self, tap: Tap, x: Tensor, stable: bool) -> None:
-        """Unless `x` is `stable` until the next `send`, it is copied. So is a view, which may keep much alive."""
+    def put(self, tap: Tap, x: Tensor) -> None:
+        """Until the next `send`, `x` itself is kept where it can be."""
         self.device = x.device
-        self._backlog.put(tap, x if stable and x._base is None else x.detach().clone())
+        kept = x if _can_wait(tap, x) else x.detach().clone()
+        self._waiting.append((tap, kept, version_of(kept)))
 
     def send(self) -> None:
-        """Start them on their way to the host, in one copy for each device and dtype."""
+        """Start them on their way to the host, in one copy for each device and dtype.
+
+        A tap loses those that have been changed in place, and its later ones are copied.
+        """
+        waiting, self._waiting = self._waiting, []
         groups: dict[tuple[torch.device, torch.dtype], list[tuple[Tap, Tensor]]] = defaultdict(list)
-        for tap, _, x in self._backlog.take():
-            groups[x.device, x.dtype].append((tap, x))
+        for tap, x, version in waiting:
+            if version_of(x) == version:
+                groups[x.device, x.dtype].append((tap, x))
+            else:
+                tap.overwritten = True
         for group in groups.values():
             if self._sent:
                 self._sent[-1][2].unpin()

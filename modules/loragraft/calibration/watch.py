@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from loragraft.routes.base import Mount
 from loragraft.routes.intercept import Intercepting, Interceptor
 
 Pick = Callable[[tuple[Any, ...], dict[str, Any]], Any]
@@ -59,19 +60,16 @@ class Watcher(Interceptor):
         return call(*args, **kwargs)
 
 
-def watch_input(module: nn.Module, pick: Pick, see: See) -> Callable[[], None]:
-    """Returns the function that ends it."""
-    mount = Intercepting(module, Watcher(pick, see))
-    mount.install()
-    return mount.remove
+def input_watch(module: nn.Module, pick: Pick, see: See) -> Mount:
+    return Intercepting(module, Watcher(pick, see))
 
 
-def watch_timestep(denoiser: nn.Module, see: See) -> Callable[[], None]:
-    """Likewise, for a forward that takes a `timestep`."""
+def timestep_watch(denoiser: nn.Module, note: Callable[[Tensor], None]) -> Mount | None:
+    """None unless its forward takes a `timestep`."""
     names = list(inspect.signature(type(denoiser).forward).parameters)[1:]
     if "timestep" not in names:
-        return lambda: None
-    return watch_input(denoiser, partial(_timestep, names.index("timestep")), see)
+        return None
+    return input_watch(denoiser, partial(_timestep, names.index("timestep")), lambda timestep, _: note(timestep))
 
 
 def _timestep(index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -8,7 +8,7 @@ in 3.10.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any, NamedTuple
@@ -152,17 +152,35 @@ def adapted_product(
     return out
 
 
-def add_sketch(sums: Tensor, rows: Tensor, omega: Tensor, projected: Tensor, sizes: Tensor) -> None:
-    """Add a capture's `rows` to `sums`. `projected` and `sizes` are scratch space, which limits the number of rows."""
-    count, width = rows.shape
-    layout = (count, width, *rows.stride(), omega.shape[1])
-    with _current(rows.device):
-        sketch.project[(math.ceil(count / sketch.ROWS.value),)](
-            projected, sizes, rows, omega, *layout, num_stages=SKETCH_STAGES, enable_fp_fusion=True
-        )
-        sketch.accumulate[(math.ceil(width / sketch.CHANNELS.value),)](
-            sums, projected, sizes, rows, *layout, len(sizes), num_stages=SKETCH_STAGES, enable_fp_fusion=True
-        )
+class Sketching:
+    """Adds a capture's rows to sums. `projected` and `sizes` are scratch space.
+
+    All calls must have rows of one dtype and alignment, since only the first goes through Triton's dispatch, which
+    takes longer than the launch.
+    """
+
+    def __init__(self, omega: Tensor, projected: Tensor, sizes: Tensor, count: int, strides: tuple[int, int]) -> None:
+        self._omega, self._projected, self._sizes, self._device = omega, projected, sizes, omega.device
+        self._layout = (count, len(omega), *strides)
+        self._project = _Relaunch(sketch.project, math.ceil(count / sketch.ROWS.value))
+        self._accumulate = _Relaunch(sketch.accumulate, math.ceil(len(omega) / sketch.CHANNELS.value))
+
+    def __call__(self, sums: Tensor, rows: Tensor, skipped: int) -> None:
+        """The rows begin `skipped` widths into their tensor."""
+        with _current(self._device):
+            self._project.run(self._projected, self._sizes, rows, self._omega, skipped, *self._layout)
+            self._accumulate.run(sums, self._projected, self._sizes, rows, skipped, *self._layout)
+
+
+class _Relaunch:
+    def __init__(self, kernel: Any, programs: int) -> None:
+        self._kernel, self._grid = kernel, (programs, 1, 1)
+        self.run: Callable[..., None] = self._dispatch
+
+    def _dispatch(self, *args: Any) -> None:
+        compiled = self._kernel[self._grid](*args, num_stages=SKETCH_STAGES, enable_fp_fusion=True)
+        if compiled is not None:  # the interpreter compiles nothing
+            self.run = compiled[self._grid]
 
 
 def _current(device: torch.device) -> AbstractContextManager[Any]:

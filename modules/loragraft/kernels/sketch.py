@@ -14,13 +14,16 @@ from loragraft.kernels.tiles import load_block
 ROWS, CHANNELS = tl.constexpr(16), tl.constexpr(32)
 """What a program of `project` takes, and one of `accumulate`."""
 DEPTH = tl.constexpr(64)
+COLUMNS, BLOCKS = tl.constexpr(64), tl.constexpr(128)
+"""Omega's columns, and the most blocks of ROWS. As arguments, Triton's versions would take them differently."""
 LARGEST = tl.constexpr(1e12)
 """Rows whose projections add up to more may overflow float32 when they are squared."""
 
 
-@triton.jit(do_not_specialize=["count"])
-def project(projected, sizes, rows, omega, count, width, row_stride, channel_stride, COLUMNS: tl.constexpr):
+@triton.jit(do_not_specialize=["skipped", "count"])
+def project(projected, sizes, rows, omega, skipped, count, width, row_stride, channel_stride):
     """projected = rows · omega. `sizes` gets each block's Σ|projected|, which shows any NaN or Inf in its rows."""
+    rows += skipped * width
     row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)
     total = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
     for start in range(0, width, DEPTH):
@@ -31,11 +34,10 @@ def project(projected, sizes, rows, omega, count, width, row_stride, channel_str
     tl.store(sizes + tl.program_id(0), tl.sum(tl.abs(total)))
 
 
-@triton.jit(do_not_specialize=["count"])
-def accumulate(
-    sums, projected, sizes, rows, count, width, row_stride, channel_stride, COLUMNS: tl.constexpr, BLOCKS: tl.constexpr
-):
+@triton.jit(do_not_specialize=["skipped", "count"])
+def accumulate(sums, projected, sizes, rows, skipped, count, width, row_stride, channel_stride):
     """sums += projectedᵀ · rows, Σ rows² and their count, unless `sizes` shows that one is not finite."""
+    rows += skipped * width
     block = tl.arange(0, BLOCKS)
     if tl.sum(tl.load(sizes + block, mask=block * ROWS < count, other=0.0)) < LARGEST:  # NaN compares false
         channel, column = tl.program_id(0) * CHANNELS + tl.arange(0, CHANNELS), tl.arange(0, COLUMNS)

@@ -75,12 +75,19 @@ _made: weakref.WeakKeyDictionary[nn.Module, list[weakref.ref[_Link]]] = weakref.
 
 def intercept(module: nn.Module, interceptor: Interceptor) -> None:
     link = _link(module) or _wrap(module)
+    if not link.chain:
+        link.chain = (interceptor,)
+        return
     others = [other for other in link.chain if other is not interceptor]
     link.chain = tuple(sorted([*others, interceptor], key=lambda each: each.depth))
 
 
 def release(module: nn.Module, interceptor: Interceptor) -> None:
     """Take one interceptor off. After the last, no trace is left."""
+    if (link := _outside(module)) is not None and link.foreign is None and link.chain == (interceptor,):
+        link.chain = ()  # the usual case, which a capture meets for each layer again and again
+        del vars(module)["forward"]
+        return
     for link in _links(module):
         link.chain = tuple(other for other in link.chain if other is not interceptor)
     for holder, key in _ours(module):
@@ -152,7 +159,8 @@ def _wrap(module: nn.Module) -> _Link:
 
 def _places(module: nn.Module) -> list[Place]:
     """Every place that keeps a forward of this module: the module, accelerate, diffusers' hooks."""
-    state = vars(module)
+    if "forward" not in (state := vars(module)):
+        return []
     holders = [state, *(vars(each) for each in getattr(state.get("_diffusers_hook"), "_fn_refs", ()))]
     return [(each, key) for each in holders for key in ("forward", "_old_forward", "original_forward") if key in each]
 
@@ -170,8 +178,14 @@ def _outermost(module: nn.Module) -> Place:
     return vars(module), "_old_forward" if "_old_forward" in vars(module) else "forward"
 
 
+def _outside(module: nn.Module) -> _Link | None:
+    """Our link, if nobody has wrapped it."""
+    link = getattr(vars(module).get("forward"), "__self__", None)
+    return link if type(link) is _Link else None
+
+
 def _link(module: nn.Module) -> _Link | None:
-    return next((holder[key].__self__ for holder, key in _ours(module)), None)
+    return _outside(module) or next((holder[key].__self__ for holder, key in _ours(module)), None)
 
 
 def _links(module: nn.Module) -> list[_Link]:
