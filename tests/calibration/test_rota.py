@@ -58,9 +58,7 @@ def test_between_visits_only_witnesses_are_wrapped_and_no_trace_is_left():
     assert [seed for seed, count in enumerate(wrapped) if count > 2] == sorted([*VISITS, 1])
     assert snapshot(model) == before and not is_watched(model)
     assert statistic(graft, "time").tokens == 48 and statistic(graft, "unused") is None
-    assert all(statistic(graft, name).tokens == 8 * ROWS for name in BLOCKS)
-    early = [max(0, seed - 1) for seed in VISITS]  # the watch changes at the first witness
-    assert all(saw(graft, name, VISITS) or saw(graft, name, early) for name in BLOCKS)
+    assert all(saw(graft, name, VISITS) for name in BLOCKS)
 
 
 def test_a_layer_in_a_loop_is_seen_on_each_of_its_calls():
@@ -129,7 +127,7 @@ def test_an_interrupted_capture_leaves_no_trace_and_resumes_its_schedule(tmp_pat
         if steps.stop < 48:
             graft.calibrator.close()
         assert not is_watched(model)
-    assert statistic(graft, "time").tokens == 48 and {statistic(graft, name).tokens for name in BLOCKS} == {8 * ROWS}
+    assert statistic(graft, "time").tokens == 48 and all(saw(graft, name, VISITS) for name in BLOCKS)
 
 
 def test_a_few_row_buffer_that_is_refilled_loses_calls_but_gives_no_wrong_one():

@@ -134,8 +134,8 @@ class Capture:
                 return
             if shared and tap.calls == SURVEY_CALLS:
                 rota.retire(tap)
-            if tap.counted and 0 < rota.turn < tap.calls:
-                rota.change(tap.calls)
+            if tap.counted and rota.turn:
+                rota.follow(tap)
             if ended:
                 self._end_forward(rota, tap)
         if ended:

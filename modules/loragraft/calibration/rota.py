@@ -16,7 +16,7 @@ class Rota:
 
     def __init__(self, mounts: dict[Tap, Mount], resumed: int) -> None:
         self.clock = schedule.Clock(len(mounts), resumed)
-        self.turn = 0  # the most calls that a witness has had; 0 while every layer is one
+        self.turn = 0  # forwards so far, those that a step cache cut short included; 0 until it begins
         self._mounts = mounts
         self._paced: list[Tap] = []
         self._due: dict[Tap, int] = {}  # with the number of calls that each had when it became so
@@ -39,9 +39,14 @@ class Rota:
             for tap in self._mounts.keys() - {last, paced[len(paced) // 3], paced[2 * len(paced) // 3]}:
                 self._uncount(tap)
             self._paced, self._due = paced, dict.fromkeys(paced, 0)
-            self.change(calls)
+            self._change(calls)
 
-    def change(self, turn: int) -> None:
+    def follow(self, witness: Tap) -> None:
+        """After its call. The clock stands while most layers are skipped, and the others are still to be visited."""
+        if (turn := max(self.clock.calls, witness.calls - 1)) > self.turn:
+            self._change(turn)
+
+    def _change(self, turn: int) -> None:
         """Wake the layers whose next call is to be looked at. One that a step cache has skipped waits for it."""
         self.turn, due = turn, self._due
         threshold = schedule.threshold(self.clock.resumed + turn + 1)
