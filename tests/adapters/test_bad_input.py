@@ -168,13 +168,23 @@ def test_many_slow_patterns_share_one_budget(flux, tmp_path, monkeypatch):
         graft.apply({path: 1.0})
 
 
-def test_a_file_replaced_in_mid_read_is_not_mixed_with_its_successor(flux, tmp_path):
+def test_a_file_replaced_in_mid_read_is_not_mixed_with_its_successor(flux, tmp_path, monkeypatch):
+    monkeypatch.setattr("loragraft.adapters.tensors.BATCH_BYTES", 1)
     with attach(flux) as graft:
         deltas = adapters.resolve(lora(tmp_path), graft.model.components).deltas()
     next(deltas)
     lora(tmp_path, {"alpha": 1.0})
     with pytest.raises(AdapterError, match="changed while"):
         next(deltas)
+
+
+def test_a_fault_on_a_reading_thread_is_the_same_refusal(flux, tmp_path, monkeypatch):
+    monkeypatch.setattr("loragraft.adapters.tensors.THREAD_BYTES", 1)
+    with attach(flux) as graft:
+        adapter = adapters.resolve(path := lora(tmp_path), graft.model.components)
+    path.unlink()
+    with pytest.raises(AdapterError, match=f"{path.name}.*cannot be read"):
+        next(adapter.deltas())
 
 
 def test_patterns_agree_with_pefts():

@@ -245,6 +245,19 @@ def test_terms_take_no_more_memory_than_the_file(flux, tmp_path):
     assert sum({each.data_ptr(): each.nbytes() for each in storages}.values()) <= path.stat().st_size
 
 
+@pytest.mark.parametrize("batch_bytes", [1, 5000, 2**30])
+def test_batches_and_threads_change_no_value(batch_bytes, flux, tmp_path, monkeypatch):
+    monkeypatch.setattr("loragraft.adapters.tensors.BATCH_BYTES", batch_bytes)
+    monkeypatch.setattr("loragraft.adapters.tensors.THREAD_BYTES", 1)
+    path = save(tmp_path, merged(*map(pair, QKV)))
+    with attach(flux) as graft:
+        deltas, stored = list(adapters.resolve(path, graft.model.components).deltas()), load_file(path)
+    assert sorted(site.name for site, _ in deltas) == sorted(QKV)
+    for site, delta in deltas:
+        assert torch.equal(delta.terms[0].up, stored[f"{site.name}.lora_B.weight"])
+        assert torch.equal(delta.terms[0].down, stored[f"{site.name}.lora_A.weight"])
+
+
 def without(tensors, ending):
     return {key: value for key, value in tensors.items() if not key.endswith(ending)}
 

@@ -4,6 +4,8 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
+from torch import Tensor
+
 from loragraft.adapters import dialects
 from loragraft.adapters.binding import Binding, bind
 from loragraft.adapters.building import Builder
@@ -42,7 +44,7 @@ class Adapter:
             self._warn("it is on 'transformer' (high noise); choose the component 'transformer_2' for low noise")
 
     def deltas(self, max_rank: int | None = None) -> Iterator[tuple[Site, Delta]]:
-        """Each changed layer once, reading one group at a time. `max_rank` keeps a LoRA's first ranks."""
+        """Each changed layer once, reading a bounded batch at a time. `max_rank` keeps a LoRA's first ranks."""
         return self._by_site(Builder(self._contents, Tensors(self._contents.header), self._warn, max_rank))
 
     def outline(self) -> Iterator[tuple[Site, Delta]]:
@@ -54,8 +56,8 @@ class Adapter:
         awaited = Counter(site for binding in self._bindings for site in self._sites(binding))
         pending: dict[Site, Delta] = {}
         changed = False
-        for binding in self._bindings:
-            for span, delta in self._build(builder, binding):
+        for binding, values in builder.read(self._bindings):
+            for span, delta in self._build(builder, binding, values):
                 for place in self._places(span):
                     placed = place.place(delta)
                     pending[place.site] = diff.added(pending[place.site], placed) if place.site in pending else placed
@@ -67,9 +69,9 @@ class Adapter:
         if not changed:
             self._warn("it changes nothing: all that fits is zero")
 
-    def _build(self, builder: Builder, binding: Binding) -> list[tuple[Span, Delta]]:
+    def _build(self, builder: Builder, binding: Binding, values: Mapping[str, Tensor]) -> list[tuple[Span, Delta]]:
         try:
-            return builder.build(binding)
+            return builder.build(binding, values)
         except Misfit as misfit:  # one that only the values show
             for member in (binding, *binding.members):
                 if (member.group.entries[0].key, str(misfit)) not in self.skipped:

@@ -1,7 +1,7 @@
 """Turns a bound group into terms: its family's product, then DoRA, then the cuts between layers."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -23,9 +23,13 @@ class Builder:
     warn: Callable[[str], None]
     max_rank: int | None
 
-    def build(self, binding: Binding) -> list[tuple[Span, Delta]]:
+    def read(self, bindings: Sequence[Binding]) -> Iterator[tuple[Binding, Mapping[str, Tensor]]]:
+        """Each with its values."""
+        groups = ([entry for each in (whole, *whole.members) for entry in each.group.entries] for whole in bindings)
+        return zip(bindings, self.tensors.read_each(groups), strict=True)
+
+    def build(self, binding: Binding, values: Mapping[str, Tensor]) -> list[tuple[Span, Delta]]:
         """The rows that `binding` changes, each with its change. Rows that stay as they are are left out."""
-        values = self.tensors.read(entry for each in (binding, *binding.members) for entry in each.group.entries)
         if binding.members:
             changes = self._under_one_magnitude(binding, values)
         else:

@@ -1,7 +1,8 @@
-"""Reads tensors' values. The file is open only while one group is read, and is never mapped."""
+"""Reads tensors' values. The file is open only within a call, and is never mapped."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import BinaryIO
 
 import torch
@@ -9,6 +10,10 @@ from torch import Tensor
 
 from loragraft.adapters.header import Entry, Header, refusal, version_of
 from loragraft.adapters.pickles import load_pickle
+
+THREADS, THREAD_BYTES = 4, 4_000_000
+"""Filling fresh memory takes as long as all else in a LoRA's first use. A thread is worth starting for so much."""
+BATCH_BYTES = 64_000_000
 
 
 class Tensors:
@@ -19,12 +24,30 @@ class Tensors:
         self._unpickled: dict[str, Tensor] | None = None
 
     def read(self, entries: Iterable[Entry]) -> dict[str, Tensor]:
+        wanted = list(entries)
+        threads = min(THREADS, len(wanted), sum(entry.size for entry in wanted) // THREAD_BYTES)
+        if threads < 2 or self._header.pickled:
+            found = self._read_all(wanted)
+        else:
+            with ThreadPoolExecutor(threads) as pool:
+                parts = pool.map(self._read_all, (wanted[first::threads] for first in range(threads)))
+                found = {key: tensor for part in parts for key, tensor in part.items()}
+        return {entry.key: _computable(found[entry.key]) for entry in wanted}
+
+    def read_each(self, groups: Iterable[list[Entry]]) -> Iterator[dict[str, Tensor]]:
+        """Each group's values in turn. About BATCH_BYTES are read at once."""
+        for batch in _batches(groups):
+            values = self.read(entry for group in batch for entry in group)
+            yield from ({entry.key: values[entry.key] for entry in group} for group in batch)
+            del values  # before the next batch is read
+
+    def _read_all(self, entries: list[Entry]) -> dict[str, Tensor]:
         path = self._header.path
         try:
             with path.open("rb") as file:
                 if version_of(os.fstat(file.fileno())) != self._header.version:
                     raise refusal(path, "it changed while it was being read; try again")
-                return {entry.key: _computable(self._read(file, entry)) for entry in entries}
+                return {entry.key: self._read(file, entry) for entry in entries}
         except OSError as error:
             raise refusal(path, f"cannot be read ({error.strerror})") from error
 
@@ -48,6 +71,18 @@ class Outlines(Tensors):
             entry.key: torch.empty(entry.shape, dtype=_computed_in(getattr(torch, entry.dtype)), device="meta")
             for entry in entries
         }
+
+
+def _batches(groups: Iterable[list[Entry]]) -> Iterator[list[list[Entry]]]:
+    batch, size = [], 0
+    for group in groups:
+        batch.append(group)
+        size += sum(entry.size for entry in group)
+        if size >= BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
 
 
 def _computable(tensor: Tensor) -> Tensor:

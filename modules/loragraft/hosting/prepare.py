@@ -93,7 +93,7 @@ class Prepared:
 
 
 def prepare(entry: Entry, model: Model, settings: Settings, calibration: Calibration | None) -> Prepared:
-    """Read the file one group at a time; only a bounded batch waits for the solver."""
+    """Only a bounded batch is read ahead, and only one waits for the solver."""
     started = time.perf_counter()
     adapter = resolve(entry.path, model.components, entry.use.component)
     pieces: list[Piece] = []
