@@ -180,21 +180,24 @@ class Suites:
         return self.steps(self.bench.sdxl(), {"SDXL, 1024², batch 2": self.bench.sdxl_inputs()}, SOME, beats_branch)
 
     def capture(self) -> Iterator[Row]:
-        model, inputs = self.bench.flux(), self.bench.flux_inputs(4096, 512)
+        model, full, small = self.bench.flux(), self.bench.flux_inputs(4096, 512), self.bench.flux_inputs(768, 256)
         bare, hooked, sums = twin(model), twin(model), Counter()
-        clocks = {"eager": timed} | ({"GPU alone": timed_on_gpu} if self.bench.device == "cuda" else {})
-        fresh = {title: twin(model) for title in clocks}
+        # With few tokens every step waits for Python, on any host, so nothing of a capture hides behind the GPU.
+        cases = {"eager": (timed, full), "eager at 1,024 tokens": (timed, small)}
+        if self.bench.device == "cuda":
+            cases["GPU alone"] = timed_on_gpu, full
+        fresh = {title: twin(model) for title in cases}
 
         def sum_squares(layer: Model, args: tuple) -> None:
             sums[layer] += args[0].flatten(0, -2).float().square().sum(0)
 
         for layer in targets(hooked).values():
             layer.register_forward_pre_hook(sum_squares)
-        for each in (bare, hooked):
-            each(**inputs)
+        for each, given in itertools.product((bare, hooked), (full, small)):
+            each(**given)
 
         def row(title: str) -> Row:
-            watched, clock, turns, after = fresh[title], clocks[title], [], []
+            watched, (clock, inputs), turns, after = fresh[title], cases[title], [], []
             calibrator = loragraft.attach(watched, loragraft.Settings(data_dir=self.folder / title)).calibrator
             while calibrator.status().state == "capturing":  # generations of 24 steps, one after another
                 inputs["timestep"].fill_(1 - len(turns) % 24 / 24)
@@ -207,10 +210,10 @@ class Suites:
                 f"storing delays {len(after)} more by {sum(after):.2f} s in all; SD.Next's way {peer / base - 1:+.0%}"
             )
             added = ours / base - 1
-            goals = at_most(added, 0.05, "+5%"), at_most(added, 0.01, "+1%")
+            goals = (at_most(added, 0.05, "+5%"), at_most(added, 0.01, "+1%")) if inputs is full else (None, None)
             return Row(f"Capture, mean step, {title}", f"{added:+.1%}", {}, *goals, notes)
 
-        return map(row, clocks)
+        return map(row, cases)
 
     def requests(self) -> Iterator[Row]:
         model, used = self.bench.whole_flux(), torch.cuda.memory_allocated
