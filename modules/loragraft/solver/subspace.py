@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import numpy
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from loragraft.solver.moments import Moments
@@ -62,11 +64,11 @@ def iterate(
             continue
         if not running.all():
             torch.where(running.to(basis.device)[:, None, None], basis, older, out=basis)
-        now, then = torch.stack([energies, before]).cpu().float()
+        now, then = torch.stack([energies, before]).float().cpu().numpy()
         pivots = torch.where(running, step.pivots(failed), pivots)
-        gaining = _still_gaining(now, then, tolerance, torch.finfo(basis.dtype).eps)
+        gaining = torch.from_numpy(_still_gaining(now, then, tolerance, torch.finfo(basis.dtype).eps))
         if rounds == MIN_ROUNDS:  # early on, outliers leak into all directions and mask their gains
-            running &= (gaining | (now.sum(1) > DOMINATED)) & (pivots > 0)
+            running &= (gaining | torch.from_numpy(now.sum(1) > DOMINATED)) & (pivots > 0)
         else:
             running &= gaining & (pivots > hopeless)
         if not running.any():
@@ -74,17 +76,23 @@ def iterate(
     return basis, pivots
 
 
-def _still_gaining(energies: Tensor, before: Tensor, tolerance: float, rounding: float) -> Tensor:
+def _still_gaining(
+    energies: NDArray[numpy.float32], before: NDArray[numpy.float32], tolerance: float, rounding: float
+) -> NDArray[numpy.bool_]:
     """Whether a round added `tolerance` of the energy that is kept, or ten times that of what is lost.
 
     An outlier's direction counts no more than a strong ordinary one, or its rounding would hide all the others.
     Where that rounding hides what is lost, the weakest direction gives its scale.
+
+    In numpy: torch spreads even so small a logarithm over all cores, and waiting for them can take longer than a round.
     """
-    capped = torch.minimum(energies, 32 * energies.median(1, keepdim=True).values)
-    gain = (capped * ((energies + 1e-12) / (before + 1e-12)).log()).sum(1)
-    kept = energies.sum(1)
-    lost = torch.maximum(1 - kept - rounding * energies.amax(1), energies.amin(1) * (energies.shape[1] / 4))
-    return gain > tolerance * torch.minimum(kept, 10 * lost) + 1e-6 * capped.sum(1)
+    width = energies.shape[1]
+    with numpy.errstate(all="ignore"):  # a failed problem's NaN compares false
+        capped = numpy.minimum(energies, 32 * numpy.sort(energies)[:, (width - 1) // 2, None])
+        gain = (capped * numpy.log((energies + 1e-12) / (before + 1e-12))).sum(1)
+        kept = energies.sum(1)
+        lost = numpy.maximum(1 - kept - rounding * energies.max(1), energies.min(1) * (width / 4))
+        return numpy.greater(gain, tolerance * numpy.minimum(kept, 10 * lost) + 1e-6 * capped.sum(1))
 
 
 class _Step(NamedTuple):
