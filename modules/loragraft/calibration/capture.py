@@ -55,7 +55,6 @@ class Capture:
         self._model, self._fingerprints, self._on_forward, self._resumed = model, fingerprints, on_forward, resumed
         self._taps: list[Tap] = []
         self._rotas: dict[str, Rota] = {}
-        self._clocks: list[schedule.Clock] = []
         self._survey, self._totals = Survey(), Totals(sketched)
         self._undo = ExitStack()
         self._lock = threading.RLock()
@@ -73,14 +72,11 @@ class Capture:
                     if layer.escort is not None:
                         _install(layer.escort(), undo)
                     mount = input_watch(view.module, view.pick, partial(self._see, tap))
-                    mount.install()
-                    if layer.component not in mounts:
-                        undo.callback(_remove_all, mounts.setdefault(layer.component, {}))
-                    mounts[layer.component][tap] = mount
+                    _install(mount, undo)
+                    mounts.setdefault(layer.component, {})[tap] = mount
             for name, root in self._model.roots.items():
                 if name in self._model.denoisers and name in mounts:
                     self._rotas[name] = rota = Rota(mounts[name], self._resumed)
-                    self._clocks.append(rota.clock)
                     if self._on_forward is not None and (timesteps := timestep_watch(root, rota.clock.note)):
                         _install(timesteps, undo)
             if self._on_forward is not None:
@@ -91,21 +87,24 @@ class Capture:
         with self._lock:
             self.running = False
             self._undo.close()
+            for rota in self._rotas.values():
+                rota.close()
             self._send()
 
     @property
     def forwards(self) -> int:
         """Those of the denoiser that has run the most, the resumed ones among them."""
-        return max([clock.forwards for clock in self._clocks], default=0)
+        return max((rota.clock.forwards for rota in self._rotas.values()), default=0)
 
     @property
     def progress(self) -> float:
-        done = [min(1.0, clock.forwards / schedule.FORWARDS) for clock in self._clocks]
+        done = [min(1.0, rota.clock.forwards / schedule.FORWARDS) for rota in self._rotas.values()]
         return sum(done) / max(1, len(done))
 
     @property
     def complete(self) -> bool:
-        return any(clock.worn for clock in self._clocks) or all(clock.complete for clock in self._clocks)
+        clocks = [rota.clock for rota in self._rotas.values()]
+        return any(clock.worn for clock in clocks) or all(clock.complete for clock in clocks)
 
     def snapshot(self) -> Callable[[], dict[str, Statistic]]:
         """The statistics so far, as a function that does the slow part, on any thread."""
@@ -125,8 +124,9 @@ class Capture:
             tap.compiled = compiled
             surveying = not automatic or tap.calls <= SURVEY_CALLS
             shared = self._survey.is_shared(tap, x) if surveying else tap.leader is not None
-            if not shared and schedule.threshold(self._resumed + tap.missed + tap.calls) < tap.share:
-                self._attempt(tap, x.device, self._visit, tap, x, rota is not None)
+            turn = self._resumed + tap.missed + tap.calls
+            if not shared and schedule.threshold(turn) < tap.share:
+                self._attempt(tap, x.device, self._visit, tap, x, turn, rota is not None)
             if rota is None:
                 return
             ended = tap.counted and rota.clock.tick(tap.calls)
@@ -157,10 +157,10 @@ class Capture:
     def _send(self) -> None:
         self._attempt(None, self._totals.vectors.device, self._totals.vectors.send)
 
-    def _visit(self, tap: Tap, x: Tensor, denoising: bool) -> None:
+    def _visit(self, tap: Tap, x: Tensor, turn: int, denoising: bool) -> None:
         if not x.is_floating_point() or x.is_meta:
             return
-        automatic, turn = self._on_forward is not None, self._resumed + tap.missed + tap.calls
+        automatic = self._on_forward is not None
         if automatic and turn > self._resumed + (schedule.LONGEST if denoising else schedule.FORWARDS):
             return
         self.accelerated = self.accelerated or not x.is_cpu
@@ -217,9 +217,3 @@ def _plain_arithmetic(device: torch.device) -> Iterator[None]:
 def _install(mount: Mount, undo: ExitStack) -> None:
     mount.install()
     undo.callback(mount.remove)
-
-
-def _remove_all(mounts: dict[Tap, Mount]) -> None:
-    """And forget them: they lead back to the capture, and a cycle would keep its sums on the GPU."""
-    while mounts:
-        mounts.popitem()[1].remove()

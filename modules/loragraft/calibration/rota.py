@@ -46,6 +46,10 @@ class Rota:
         if (turn := max(self.clock.calls, witness.calls - 1)) > self.turn:
             self._change(turn)
 
+    def close(self) -> None:
+        """Forget the mounts: they lead back to the capture, and a cycle would keep its sums on the GPU."""
+        self._mounts.clear()
+
     def _change(self, turn: int) -> None:
         """Wake the layers whose next call is to be looked at. One that a step cache has skipped waits for it."""
         self.turn, due = turn, self._due

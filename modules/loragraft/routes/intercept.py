@@ -75,9 +75,6 @@ _made: weakref.WeakKeyDictionary[nn.Module, list[weakref.ref[_Link]]] = weakref.
 
 def intercept(module: nn.Module, interceptor: Interceptor) -> None:
     link = _link(module) or _wrap(module)
-    if not link.chain:
-        link.chain = (interceptor,)
-        return
     others = [other for other in link.chain if other is not interceptor]
     link.chain = tuple(sorted([*others, interceptor], key=lambda each: each.depth))
 
