@@ -1,5 +1,8 @@
 """Small models, correlated inputs, and ways to read a calibration."""
 
+import gc
+import weakref
+
 import torch
 from torch import nn
 
@@ -49,6 +52,17 @@ def attach(model, folder=None, **settings):
 def generate(model, forwards=FORWARDS, rows=40, start=0):
     for step in range(start, start + forwards):
         model(correlated(rows, seed=step))
+
+
+def finishes_and_frees_its_sums(graft, model, rows=40):
+    """Whether a whole automatic capture does, without a garbage collection."""
+    totals = weakref.ref(graft.calibrator._run.capture._totals)
+    gc.disable()
+    try:
+        generate(model, rows=rows)
+        return graft.calibrator.current() is not None and totals() is None
+    finally:
+        gc.enable()
 
 
 def calibrate(graft, model, *inputs):

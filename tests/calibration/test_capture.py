@@ -19,6 +19,7 @@ from tests.calibration.support import (
     attach,
     calibrate,
     correlated,
+    finishes_and_frees_its_sums,
     generate,
     is_watched,
     mlp,
@@ -198,14 +199,7 @@ def test_a_layer_that_shares_an_input_is_left_alone_after_the_survey():
 
 def test_the_sums_are_freed_at_the_end_without_a_collection():
     model = seeded(Denoiser)
-    graft = attach(model)
-    totals = weakref.ref(graft.calibrator._run.capture._totals)
-    gc.disable()
-    try:
-        generate(model)
-        assert graft.calibrator.current() is not None and totals() is None
-    finally:
-        gc.enable()
+    assert finishes_and_frees_its_sums(attach(model), model)
 
 
 def test_a_tensor_changed_in_place_is_not_shared():

@@ -8,7 +8,16 @@ import torch
 from torch import nn
 
 from loragraft.calibration import schedule
-from tests.calibration.support import attach, correlated, is_watched, seeded, statistic, true_moment
+from tests.calibration.support import (
+    attach,
+    correlated,
+    finishes_and_frees_its_sums,
+    generate,
+    is_watched,
+    seeded,
+    statistic,
+    true_moment,
+)
 from tests.support.files import write_lora
 from tests.support.models import error, snapshot
 
@@ -102,8 +111,7 @@ def test_only_a_first_generation_is_followed_to_its_end(steps, least, most):
 def test_a_layer_that_is_changed_while_it_dozes_wakes_all_the_same(change, tmp_path):
     model = seeded(Stack)
     graft, graphs = attach(model), []
-    for seed in range(8):
-        model(step(seed))
+    generate(model, 8, ROWS)
     assert not is_watched(model.blocks[0])
     if change == "adapter":
         write_lora(tmp_path / "a.safetensors", model, BLOCKS)
@@ -122,8 +130,7 @@ def test_an_interrupted_capture_leaves_no_trace_and_resumes_its_schedule(tmp_pat
     for steps in (range(20), range(20, 48)):
         model = seeded(Stack)
         graft = attach(model, tmp_path)
-        for seed in steps:
-            model(step(seed))
+        generate(model, len(steps), ROWS, steps.start)
         if steps.stop < 48:
             graft.calibrator.close()
         assert not is_watched(model)
@@ -142,17 +149,9 @@ def test_a_few_row_buffer_that_is_refilled_loses_calls_but_gives_no_wrong_one():
 def test_a_dozing_model_and_its_sums_are_freed():
     model = seeded(Stack)
     graft = attach(model)
-    totals = weakref.ref(graft.calibrator._run.capture._totals)
-    gc.disable()
-    try:
-        for seed in range(48):
-            model(step(seed))
-        assert graft.calibrator.current() is not None and totals() is None
-    finally:
-        gc.enable()
+    assert finishes_and_frees_its_sums(graft, model, ROWS)
     graft.calibrator.restart()
-    for seed in range(3):
-        model(step(seed))
+    generate(model, 3, ROWS)
     block = weakref.ref(model.blocks[0])
     del model
     gc.collect()

@@ -38,6 +38,12 @@ def test_sums_of_any_shape(count, width, dtype):
     assert DEVICE.type == "cpu" or torch.equal(meter.measure(rows), meter.measure(rows))  # only a GPU can race
 
 
+def test_the_kernels_fixed_sizes_are_the_captures():
+    from loragraft.kernels.sketch import BLOCKS, COLUMNS, ROWS
+
+    assert (COLUMNS.value, BLOCKS.value * ROWS.value) == (sketch.COLUMNS, sketch.KERNEL_ROWS)
+
+
 def test_views_are_added_to_a_total():
     meter, rows = meter_and_rows(100, 48, torch.bfloat16)
     total = meter.measure(rows.T.contiguous().T)
