@@ -11,4 +11,4 @@ if "loragraft" not in sys.modules:
     sys.modules["loragraft"] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules["loragraft"])
 
-importlib.import_module("loragraft.webui.extension").register()
+importlib.import_module("loragraft.hosts.sdnext.extension").register()

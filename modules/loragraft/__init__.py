@@ -6,7 +6,7 @@ from loragraft.errors import AdapterError
 from loragraft.settings import Settings, Use
 
 if TYPE_CHECKING:
-    from loragraft.hosting.graft import Graft
+    from loragraft.graft import Graft
 
 __version__ = "0.1.0"
 __all__ = ["AdapterError", "Settings", "Use", "attach"]
@@ -17,6 +17,6 @@ def attach(model: Any, settings: Settings | None = None) -> "Graft":
 
     An earlier graft on the same denoiser is detached first.
     """
-    from loragraft.hosting.graft import Graft  # late, so that `import loragraft` doesn't load torch
+    from loragraft.graft import Graft  # late, so that `import loragraft` doesn't load torch
 
     return Graft(model, settings or Settings())

@@ -169,7 +169,7 @@ def test_many_slow_patterns_share_one_budget(flux, tmp_path, monkeypatch):
 
 
 def test_a_file_replaced_in_mid_read_is_not_mixed_with_its_successor(flux, tmp_path, monkeypatch):
-    monkeypatch.setattr("loragraft.adapters.tensors.BATCH_BYTES", 1)
+    monkeypatch.setattr("loragraft.files.tensors.BATCH_BYTES", 1)
     with attach(flux) as graft:
         deltas = adapters.resolve(lora(tmp_path), graft.model.components).deltas()
     next(deltas)
@@ -179,7 +179,7 @@ def test_a_file_replaced_in_mid_read_is_not_mixed_with_its_successor(flux, tmp_p
 
 
 def test_a_fault_on_a_reading_thread_is_the_same_refusal(flux, tmp_path, monkeypatch):
-    monkeypatch.setattr("loragraft.adapters.tensors.THREAD_BYTES", 1)
+    monkeypatch.setattr("loragraft.files.tensors.THREAD_BYTES", 1)
     with attach(flux) as graft:
         adapter = adapters.resolve(path := lora(tmp_path), graft.model.components)
     path.unlink()

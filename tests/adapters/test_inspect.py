@@ -3,8 +3,8 @@ import subprocess
 import sys
 
 from loragraft import demo
-from loragraft.adapters.tensors import Tensors
 from loragraft.cli.main import main
+from loragraft.files.tensors import TensorReader
 from tests.adapters.helpers import hollow_file, noise, pair, save
 
 Q = "transformer.transformer_blocks.0.attn.to_q"
@@ -26,7 +26,7 @@ def test_says_what_a_large_file_is_without_torch(tmp_path):
 
 
 def test_with_a_model_says_what_would_be_hosted_and_reads_no_value(tmp_path, capsys, monkeypatch):
-    monkeypatch.delattr(Tensors, "read")
+    monkeypatch.delattr(TensorReader, "read")
     absent = pair(Q.replace(".0.", ".9."), 256, 256)[0]
     command = ["inspect", str(save(tmp_path, pair(Q, 256, 256)[0] | absent)), "--model", str(demo.MODEL)]
     assert main([*command, "--json"]) == 0

@@ -247,8 +247,8 @@ def test_terms_take_no_more_memory_than_the_file(flux, tmp_path):
 
 @pytest.mark.parametrize("batch_bytes", [1, 5000, 2**30])
 def test_batches_and_threads_change_no_value(batch_bytes, flux, tmp_path, monkeypatch):
-    monkeypatch.setattr("loragraft.adapters.tensors.BATCH_BYTES", batch_bytes)
-    monkeypatch.setattr("loragraft.adapters.tensors.THREAD_BYTES", 1)
+    monkeypatch.setattr("loragraft.files.tensors.BATCH_BYTES", batch_bytes)
+    monkeypatch.setattr("loragraft.files.tensors.THREAD_BYTES", 1)
     path = save(tmp_path, merged(*map(pair, QKV)))
     with attach(flux) as graft:
         deltas, stored = list(adapters.resolve(path, graft.model.components).deltas()), load_file(path)

@@ -10,7 +10,7 @@ from torch import nn
 
 import loragraft
 from loragraft import AdapterError, Settings, Use
-from loragraft.hosting import export_file
+from loragraft.convert import lora_file as export_file
 from tests.support import oracles
 from tests.support.files import linears, write_lokr, write_lora
 from tests.support.models import error, run_flux, snapshot, tiny_flux

@@ -8,7 +8,7 @@ from safetensors import safe_open
 from torch import nn
 
 import loragraft
-from loragraft.hosting.restore_journal import Journal
+from loragraft.convert.restore_journal import Journal
 from tests.support.models import error, quantize
 
 SAMPLES = Path(__file__).parents[1] / "formats"

@@ -10,8 +10,8 @@ from torch import nn
 
 import loragraft
 from loragraft import AdapterError, Settings
-from loragraft.adapters.tensors import Tensors
-from loragraft.hosting import restore as restoring
+from loragraft.convert import restore as restoring
+from loragraft.files.tensors import TensorReader
 from tests.support.files import linears, write_lora
 from tests.support.layers import KINDS
 from tests.support.models import error, quantize, run_flux, snapshot, tiny_flux
@@ -168,13 +168,13 @@ def test_every_form_of_a_reference_gives_the_same_file(form, model, tmp_path, ou
 def test_a_checkpoint_is_read_one_layer_at_a_time(small, tmp_path, out, monkeypatch):
     graft, original = small
     save_file(original.state_dict(), tmp_path / "float.safetensors")
-    events, read = [], Tensors.read
+    events, read = [], TensorReader.read
 
     def watched(self, entries):
         events.extend(entry.key for entry in entries if len(entry.shape) == 2)
         return read(self, entries)
 
-    monkeypatch.setattr(Tensors, "read", watched)
+    monkeypatch.setattr(TensorReader, "read", watched)
     graft.restore(tmp_path / "float.safetensors", out, progress=lambda *counts: events.append(counts))
     assert events == ["0.weight", (1, 3), "2.weight", (2, 3), "3.weight", (3, 3)]
 

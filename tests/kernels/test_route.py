@@ -11,8 +11,8 @@ import torch
 import loragraft
 from loragraft.deltas import BlockDiagonal, Dense, Relative
 from loragraft.kernels import devices, estimates
+from loragraft.layers.sdnq.fused import Fused
 from loragraft.routes.branch import Branch
-from loragraft.routes.fused import Fused
 from tests.kernels.cases import DEVICE, Case
 from tests.support import oracles
 from tests.support.files import write_lora

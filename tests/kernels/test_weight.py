@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from loragraft.deltas import LowRank
+from loragraft.layers.sdnq.fused import Fused
 from loragraft.routes.branch import Branch
-from loragraft.routes.fused import Fused
 from tests.kernels.cases import DEVICE, Case, Change
 from tests.support.models import error
 

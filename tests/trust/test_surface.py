@@ -12,8 +12,8 @@ import pytest
 
 import loragraft
 from loragraft.cli.main import COMMANDS
-from loragraft.hosting.graft import Graft
-from loragraft.hosting.report import AdapterReport, LayerReport, Report, Skipped
+from loragraft.graft import Graft
+from loragraft.report import AdapterReport, LayerReport, Report, Skipped
 
 SIGNATURES = {
     loragraft.attach: "(model, settings=None)",
@@ -81,7 +81,7 @@ save_file({"0.lora_A.weight": torch.ones(2, 8), "0.lora_B.weight": torch.ones(8,
 model = torch.nn.Sequential(torch.nn.Linear(8, 8))
 assert loragraft.attach(model).apply({"a.safetensors": 1.0}).layers
 model(torch.ones(8))
-print(*{name.split(".")[0] for name in set(sys.modules) - before}, "loragraft.webui" in sys.modules)
+print(*{name.split(".")[0] for name in set(sys.modules) - before}, "loragraft.hosts.sdnext" in sys.modules)
 """
     loaded = set(subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True).split())
     others = "modules gradio triton diffusers transformers accelerate sdnq nunchaku gguf bitsandbytes torchao optimum"

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import loragraft
-from loragraft.webui.options import OPTIONS, validate
+from loragraft.hosts.sdnext.options import OPTIONS, validate
 from tests.webui.harness import ROOT
 
 

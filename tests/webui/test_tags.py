@@ -13,8 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from loragraft import AdapterError, Use
-from loragraft.webui.blocks import Blocks
-from loragraft.webui.tags import Context, Tag
+from loragraft.prompts.blocks import Blocks
+from loragraft.prompts.tags import Context, Tag
 from tests.webui.harness import HERE
 
 FLUX = Blocks.of(

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 
 from loragraft.adapters.config import config_beside
 from loragraft.adapters.contents import EMBEDDING_PREFIX, EMBEDDING_REASON
-from loragraft.adapters.header import DTYPES, locate, read_header
 from loragraft.adapters.summary import Summary, describe
+from loragraft.files.header import DTYPES, locate, read_header
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -43,12 +43,12 @@ def files_of(path: str | os.PathLike[str]) -> list[Path]:
 
 def bundled_embeddings(path: str | os.PathLike[str]) -> dict[str, dict[str, Tensor]]:
     """The textual inversions in a file, by name and part, for a host to load."""
-    from loragraft.adapters.tensors import Tensors
+    from loragraft.files.tensors import TensorReader
 
     header = read_header(path)
     entries = [e for e in header.entries if e.key.startswith(EMBEDDING_PREFIX) and e.dtype in DTYPES and e.size]
     embeddings: dict[str, dict[str, Tensor]] = {}
-    for key, tensor in Tensors(header).read(entries).items():
+    for key, tensor in TensorReader(header).read(entries).items():
         name, _, part = key.removeprefix(EMBEDDING_PREFIX).partition(".")
         embeddings.setdefault(name, {})[part] = tensor
     return embeddings

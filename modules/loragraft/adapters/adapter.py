@@ -12,11 +12,11 @@ from loragraft.adapters.building import Builder
 from loragraft.adapters.components import Components
 from loragraft.adapters.contents import Contents
 from loragraft.adapters.families import Misfit, diff
-from loragraft.adapters.header import refusal
 from loragraft.adapters.summary import family_names, notes
 from loragraft.adapters.target import Span
-from loragraft.adapters.tensors import Outlines, Tensors
 from loragraft.deltas import Component, Delta, Site
+from loragraft.files.header import refusal
+from loragraft.files.tensors import Outlines, TensorReader
 
 
 class Adapter:
@@ -45,7 +45,7 @@ class Adapter:
 
     def deltas(self, max_rank: int | None = None) -> Iterator[tuple[Site, Delta]]:
         """Each changed layer once, reading a bounded batch at a time. `max_rank` keeps a LoRA's first ranks."""
-        return self._by_site(Builder(self._contents, Tensors(self._contents.header), self._warn, max_rank))
+        return self._by_site(Builder(self._contents, TensorReader(self._contents.header), self._warn, max_rank))
 
     def outline(self) -> Iterator[tuple[Site, Delta]]:
         """The same terms on the meta device. No value is read, so all-zero groups are among them."""

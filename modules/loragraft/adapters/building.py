@@ -12,14 +12,14 @@ from loragraft.adapters.contents import Contents
 from loragraft.adapters.families import LORA, diff, dora, remainder
 from loragraft.adapters.source import Source
 from loragraft.adapters.target import Span, Target
-from loragraft.adapters.tensors import Outlines, Tensors
 from loragraft.deltas import Delta, LowRank, Term
+from loragraft.files.tensors import Outlines, TensorReader
 
 
 @dataclass
 class Builder:
     contents: Contents
-    tensors: Tensors
+    tensors: TensorReader
     warn: Callable[[str], None]
     max_rank: int | None
 

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from loragraft.adapters import dialects
-from loragraft.adapters.header import refusal
 from loragraft.adapters.names import Names
 from loragraft.deltas import Component
+from loragraft.files.header import refusal
 
 _DENOISERS = ("transformer", "unet", "transformer_2")
 _CONDITIONERS = ("text_conditioner", "llm_adapter")

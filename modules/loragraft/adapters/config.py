@@ -4,8 +4,8 @@ import math
 from pathlib import Path
 from typing import Any
 
-from loragraft.adapters.header import Header, parse_json, refusal
 from loragraft.adapters.patterns import Clock, Patterns
+from loragraft.files.header import Header, parse_json, refusal
 
 CONFIG_FILE = "adapter_config.json"
 MAX_CONFIG_BYTES = 4 << 20

@@ -10,8 +10,8 @@ from loragraft.adapters.architectures import recognise
 from loragraft.adapters.architectures.table import Architecture, flatten
 from loragraft.adapters.config import Configs
 from loragraft.adapters.families import REPLACEMENT, Family, Misfit, family_of
-from loragraft.adapters.header import DTYPES, Entry, read_header, refusal
 from loragraft.adapters.keys import Group, gather, refused_method
+from loragraft.files.header import DTYPES, TensorInfo, read_header, refusal
 
 EMBEDDING_PREFIX = "bundle_emb."
 EMBEDDING_REASON = "a bundled textual inversion, which is the host's to load"
@@ -137,6 +137,6 @@ def _family(group: Group) -> Family:
     return family
 
 
-def _unknown(entry: Entry) -> str:
+def _unknown(entry: TensorInfo) -> str:
     method = refused_method(entry.key)
     return f"{method} is not supported" if method else "not a key of any known adapter family"

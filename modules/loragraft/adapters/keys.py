@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from loragraft.adapters.families import Family
-from loragraft.adapters.header import Entry
+from loragraft.files.header import TensorInfo
 
 # Names that only an adapter uses, and the role that each spells. PEFT's adapter name or kohya's
 # piece number may follow, and then `.weight` or `.bias`.
@@ -69,16 +69,16 @@ class Group:
     """Everything that a file holds for one module."""
 
     module: str
-    roles: dict[str, Entry] = field(default_factory=dict)
-    pieces: dict[int, dict[str, Entry]] = field(default_factory=dict)
+    roles: dict[str, TensorInfo] = field(default_factory=dict)
+    pieces: dict[int, dict[str, TensorInfo]] = field(default_factory=dict)
     """kohya's unmerged parts of a fused layer, by their number."""
-    strays: list[Entry] = field(default_factory=list)
+    strays: list[TensorInfo] = field(default_factory=list)
     """Tensors of this module that have no role we know."""
     adapter_name: str = ""
     family: Family | None = None
 
     @property
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[TensorInfo]:
         in_pieces = [entry for piece in self.pieces.values() for entry in piece.values()]
         return [*self.roles.values(), *in_pieces, *self.strays]
 
@@ -140,7 +140,7 @@ def refused_method(key: str) -> str | None:
     return next((_REFUSED[word] for word in key.split(".")[-3:] if word in _REFUSED), None)
 
 
-def gather(entries: list[Entry]) -> tuple[list[Group], list[Entry]]:
+def gather(entries: list[TensorInfo]) -> tuple[list[Group], list[TensorInfo]]:
     """The groups, and the tensors that belong to none."""
     groups: dict[tuple[str, str], Group] = {}
     first_names: dict[str, str] = {}
@@ -160,7 +160,7 @@ def gather(entries: list[Entry]) -> tuple[list[Group], list[Entry]]:
         roles = group.roles if key.piece is None else group.pieces.setdefault(key.piece, {})
         if roles.setdefault(key.role, entry) is not entry:
             group.strays.append(entry)
-    loose: list[Entry] = []
+    loose: list[TensorInfo] = []
     for entry in unknown:
         module = _owner(entry.key)
         owner = groups.get((module, first_names.get(module, "")))

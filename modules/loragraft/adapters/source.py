@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from loragraft.adapters.config import Config
-from loragraft.adapters.header import refusal
 from loragraft.adapters.keys import Group
 from loragraft.adapters.target import Target
 from loragraft.deltas import LowRank
 from loragraft.deltas.extreme import extreme
+from loragraft.files.header import refusal
 
 MAX_VALUE = 1e9
 

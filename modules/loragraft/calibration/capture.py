@@ -69,8 +69,8 @@ class Capture:
                     key = layer_key(self._fingerprints[layer.component], layer.name)
                     self._taps.append(tap := Tap(layer, key, view.derive))
                     watched.append(layer)
-                    if layer.escort is not None:
-                        _install(layer.escort(), undo)
+                    if layer.offload_mount is not None:
+                        _install(layer.offload_mount(), undo)
                     mount = input_watch(view.module, view.pick, partial(self._see, tap))
                     _install(mount, undo)
                     mounts.setdefault(layer.component, {})[tap] = mount

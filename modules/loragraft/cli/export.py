@@ -20,8 +20,8 @@ def run(args: argparse.Namespace) -> int:
     import torch
 
     from loragraft.adapters import files_of
-    from loragraft.hosting.export import export
-    from loragraft.hosting.export_file import checked_output
+    from loragraft.convert.export import export
+    from loragraft.convert.lora_file import checked_output
     from loragraft.hosting.request import parse
 
     strengths: dict[str, float] = {}
@@ -38,7 +38,8 @@ def run(args: argparse.Namespace) -> int:
     graft = loragraft.attach(model, settings)
     try:
         with torch.no_grad(), output.progress_bar("Exporting") as progress:  # nothing needs to be hosted for this
-            report = export(graft, args.out, args.overwrite, progress=progress, request=request)
+            calibration = graft.calibrator.current()
+            report = export(graft.model, request, calibration, settings, args.out, args.overwrite, progress=progress)
     finally:
         graft.detach()
     output.tell(report)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from loragraft.settings import CALIBRATIONS, Settings
 
 if TYPE_CHECKING:
-    from loragraft.hosting.report import Report
+    from loragraft.report import Report
 
 
 def arguments(parser: argparse.ArgumentParser, rank: int) -> None:

@@ -38,7 +38,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     import torch
 
-    from loragraft.hosting.restore import Restoration
+    from loragraft.convert.restore import Restoration
 
     settings, reference = models.settings(args, capture=False), _reference(args)
     ranks: dict[str, int] = {}

@@ -12,7 +12,7 @@ from torch import Tensor
 
 import loragraft
 from loragraft import adapters, demo
-from loragraft.hosting.report import Report
+from loragraft.report import Report
 
 CALIBRATION_PROMPTS = 32
 CALIBRATION_SEED = 1_000_000  # far from the seeds that are measured

@@ -23,7 +23,9 @@ class Mounted:
             if extra := [(term, slot.index) for slot in load.slots for term in slot.piece.extra]:
                 extras.append((load.layer, extra_stack(extra, self.strengths)))
         self.strengths.set(values)
-        self.mounts: list[Mount] = [load.layer.escort() for load in loads if load.layer.escort is not None]
+        self.mounts: list[Mount] = [
+            load.layer.offload_mount() for load in loads if load.layer.offload_mount is not None
+        ]
         self.mounts += [load.route.build(load.layer, stack) for load, stack in stacks]
         self.mounts += [Widening(layer, stack) for layer, stack in extras]
         self._baked = [mount for mount in self.mounts if mount.bakes_strength]

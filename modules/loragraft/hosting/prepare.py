@@ -20,10 +20,10 @@ from loragraft.errors import AdapterError
 from loragraft.hosting import widening
 from loragraft.hosting.compression import Compressed, Job, compress
 from loragraft.hosting.planner import Planner, stand_in
-from loragraft.hosting.report import Source
-from loragraft.hosting.request import Entry, Name
+from loragraft.hosting.request import Name, RequestedAdapter
 from loragraft.layers.base import Layer, Part
 from loragraft.layers.discovery import LayerSite, Model
+from loragraft.report import FileOutcome
 from loragraft.settings import Settings
 
 
@@ -84,15 +84,15 @@ class Prepared:
     def components(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(component for component, _ in self.names))
 
-    def source(self, label: str) -> Source:
-        return Source(label, self.seconds, self.skipped, self.components)
+    def source(self, label: str) -> FileOutcome:
+        return FileOutcome(label, self.seconds, self.skipped, self.components)
 
     @cached_property
     def nbytes(self) -> int:
         return sum(piece.nbytes() for piece in self.pieces)
 
 
-def prepare(entry: Entry, model: Model, settings: Settings, calibration: Calibration | None) -> Prepared:
+def prepare(entry: RequestedAdapter, model: Model, settings: Settings, calibration: Calibration | None) -> Prepared:
     """Only a bounded batch is read ahead, and only one waits for the solver."""
     started = time.perf_counter()
     adapter = resolve(entry.path, model.components, entry.use.component)
@@ -109,7 +109,7 @@ def prepare(entry: Entry, model: Model, settings: Settings, calibration: Calibra
     return Prepared(pieces, list(adapter.skipped), list(adapter.warnings), solved, time.perf_counter() - started)
 
 
-def outline(entry: Entry, model: Model, settings: Settings) -> Prepared:
+def outline(entry: RequestedAdapter, model: Model, settings: Settings) -> Prepared:
     """What `prepare` would make, from the header alone. What a compression retains is not known: NaN."""
     adapter = resolve(entry.path, model.components, entry.use.component)
     pieces: list[Piece] = []
@@ -121,7 +121,7 @@ def outline(entry: Entry, model: Model, settings: Settings) -> Prepared:
 
 
 def _plan(
-    deltas: Iterable[tuple[Site, Delta]], entry: Entry, model: Model, settings: Settings, pieces: list[Piece]
+    deltas: Iterable[tuple[Site, Delta]], entry: RequestedAdapter, model: Model, settings: Settings, pieces: list[Piece]
 ) -> Iterator[Job]:
     """Append each piece with its exact terms, and yield a job for the others."""
     rank = min(settings.rank, entry.use.max_rank or settings.rank)

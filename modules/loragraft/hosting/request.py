@@ -22,7 +22,7 @@ Name = tuple[str, str]
 
 
 @dataclass(frozen=True, eq=False)
-class Entry:
+class RequestedAdapter:
     """One adapter of a request. `label` is its path as the caller gave it."""
 
     label: str
@@ -44,8 +44,10 @@ class Entry:
         return [float(choices[choice]) for choice in _choices(names, tuple(blocks))]
 
 
-def parse(request: Mapping[str | os.PathLike[str], float | Use]) -> list[Entry]:
-    entries = [Entry(os.fspath(path), use if isinstance(use, Use) else Use(use)) for path, use in request.items()]
+def parse(request: Mapping[str | os.PathLike[str], float | Use]) -> list[RequestedAdapter]:
+    entries = [
+        RequestedAdapter(os.fspath(path), use if isinstance(use, Use) else Use(use)) for path, use in request.items()
+    ]
     for entry in entries:
         use = entry.use
         optional = [] if use.text_encoder is None else [use.text_encoder]

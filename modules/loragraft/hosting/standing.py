@@ -9,8 +9,8 @@ from loragraft.calibration import Calibration
 from loragraft.hosting.layout import Load, Slot
 from loragraft.hosting.mounting import Mounted
 from loragraft.hosting.prepare import Prepared
-from loragraft.hosting.report import LayerReport
-from loragraft.hosting.request import Entry
+from loragraft.hosting.request import RequestedAdapter
+from loragraft.report import LayerReport
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,7 +30,7 @@ def slots_of(prepared: Sequence[Prepared], strengths: Sequence[float]) -> list[S
     return [Slot(index, adapter, piece) for index, (adapter, piece) in enumerate(pieces) if strengths[index]]
 
 
-def rows_of(loads: Sequence[Load], entries: Sequence[Entry]) -> list[tuple[LayerReport, int]]:
+def rows_of(loads: Sequence[Load], entries: Sequence[RequestedAdapter]) -> list[tuple[LayerReport, int]]:
     """One line per adapter and named weight, in the request's order."""
     lines = []
     for load in loads:

@@ -15,7 +15,7 @@ from loragraft.layers.base import Layer
 from loragraft.layers.discovery import Model
 from loragraft.routes.branch import writable
 from loragraft.routes.intercept import Intercepting, Interceptor
-from loragraft.routes.stack import Payload, Stack
+from loragraft.routes.stack import Stack, StackLoader
 from loragraft.routes.strengths import Strengths
 
 
@@ -52,8 +52,8 @@ class Widening(Intercepting):
     def __init__(self, layer: Layer, stack: Stack) -> None:
         self.narrow = layer.size[1]
         self.wide = self.narrow + stack.others[0].shape[1]
-        payload = Payload(stack, layer.device, layer.dtype)
-        super().__init__(layer.module, _Widen(payload, self.narrow, self.wide))
+        loader = StackLoader(stack, layer.device, layer.dtype)
+        super().__init__(layer.module, _Widen(loader, self.narrow, self.wide))
         self._root = weakref.ref(layer.lineage[-1])
 
     def install(self) -> None:
@@ -74,14 +74,14 @@ class Widening(Intercepting):
 class _Widen(Interceptor):
     depth = -1  # outside capture, which knows the layer by its own width
 
-    def __init__(self, payload: Payload, narrow: int, wide: int) -> None:
-        self.payload, self.narrow, self.wide = payload, narrow, wide
+    def __init__(self, loader: StackLoader, narrow: int, wide: int) -> None:
+        self.loader, self.narrow, self.wide = loader, narrow, wide
 
     def __call__(self, call: Callable[..., Any], module: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
         if x.shape[-1] != self.wide:
             raise ValueError(f"a control LoRA is on, so the input needs {self.wide} channels, not {x.shape[-1]}")
-        held = self.payload.on(x.device, x.dtype)
+        stack = self.loader.on(x.device, x.dtype)
         y = writable(call(x[..., : self.narrow].contiguous(), *args, **kwargs))
-        for index, term in enumerate(held.terms):
-            y = y.addcmul_(term.product(x[..., self.narrow :]), held.weights[index])
+        for index, term in enumerate(stack.terms):
+            y = y.addcmul_(term.product(x[..., self.narrow :]), stack.weights[index])
         return y

@@ -21,7 +21,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from loragraft.deltas import Axis, Diagonal, Framed, Hadamard, Kronecker, LowRank, Relative, Term
-from loragraft.routes.stack import Held
+from loragraft.routes.stack import DeviceStack
 
 ENTRY_SIZE = 16
 ALIGNMENT = 16
@@ -64,7 +64,7 @@ def has_runs(term: Term) -> bool:
 
 
 @dataclass(frozen=True, eq=False)
-class Packed(Held):
+class PackedStack(DeviceStack):
     """Its `terms` are views of the pool, so a branch can run them at no cost in memory."""
 
     pool: Tensor | None = None
@@ -74,10 +74,10 @@ class Packed(Held):
     kronecker_run: int = KRONECKER_RUN
 
 
-def pack(held: Held) -> Packed:
-    if not held.terms:
-        return Packed(**vars(held))
-    pool, terms = _pooled([_regular(term) for term in held.terms])
+def pack(stack: DeviceStack) -> PackedStack:
+    if not stack.terms:
+        return PackedStack(**vars(stack))
+    pool, terms = _pooled([_regular(term) for term in stack.terms])
     kinds = [kind_of(term) for term in terms]
     entries: list[int] = []
     listed = _Listed(len(terms) * ENTRY_SIZE)
@@ -85,8 +85,8 @@ def pack(held: Held) -> Packed:
         fields = [index, *_fields(terms[index], listed)]
         entries += fields + [0] * (ENTRY_SIZE - len(fields))
     runs = all(has_runs(term) for term in terms if not isinstance(term, Hadamard | Relative))
-    return Packed(
-        **vars(replace(held, terms=tuple(terms))),
+    return PackedStack(
+        **vars(replace(stack, terms=tuple(terms))),
         pool=pool,
         table=torch.cat([torch.tensor(entries).to(pool.device), *listed.vectors]).int(),
         counts=tuple(kinds.count(kind) for kind in Kind),

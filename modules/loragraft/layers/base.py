@@ -22,7 +22,7 @@ COMPUTE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 @dataclass(frozen=True, eq=False)
-class Spot:
+class Location:
     """Where a module is. `lineage` is the module, then its ancestors up to the component, all held weakly.
 
     `device` is where the host says the model runs, if it knows better than the weights do.
@@ -62,12 +62,12 @@ class Layer(ABC):
     quantized: ClassVar[bool] = True
     refusal = "it offers no way in"
     """Why it has no routes, if it has none."""
-    escort: Callable[[], Mount] | None = None
+    offload_mount: Callable[[], Mount] | None = None
     """Makes a mount that must be on whenever anything of ours is on this layer, such as one that steers offloading."""
 
-    def __init__(self, spot: Spot) -> None:
-        self.spot = spot
-        self.component, self.name = spot.component, spot.name
+    def __init__(self, location: Location) -> None:
+        self.location = location
+        self.component, self.name = location.component, location.name
         self.op, self.shape = self.describe()
         self.size = (self.shape[0], math.prod(self.shape[1:]))
 
@@ -98,14 +98,14 @@ class Layer(ABC):
 
     @property
     def lineage(self) -> list[Any]:
-        modules = [reference() for reference in self.spot.lineage]
+        modules = [reference() for reference in self.location.lineage]
         if modules[0] is None:
             raise RuntimeError(f"{self.key} has been unloaded")
         return [module for module in modules if module is not None]
 
     @property
     def module(self) -> Any:
-        module = self.spot.lineage[0]()
+        module = self.location.lineage[0]()
         return self.lineage[0] if module is None else module
 
     @property
@@ -134,7 +134,7 @@ class Layer(ABC):
     @property
     def device(self) -> torch.device:
         """Where it runs, which need not be where it rests."""
-        device = self.spot.device or offload.execution_device(self.lineage)
+        device = self.location.device or offload.execution_device(self.lineage)
         if device is not None:
             return device
         tensors = chain(self.module._parameters.values(), self.module._buffers.values())

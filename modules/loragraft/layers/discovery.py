@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from loragraft.deltas import Component, Site
 from loragraft.deltas.axis import put, take
-from loragraft.layers.base import Layer, Part, Spot
+from loragraft.layers.base import Layer, Location, Part
 from loragraft.layers.kinds import FLAVOURS, KINDS
 from loragraft.layers.plain import ParameterLayer
 
@@ -81,7 +81,7 @@ class Model:
         return tuple((layer.device, layer.dtype) for layer in self._samples)
 
     def _add(self, component: str, root: nn.Module, device: torch.device | None) -> None:
-        top = Spot(component, "", (weakref.ref(root),), device)
+        top = Location(component, "", (weakref.ref(root),), device)
         aliases: list[tuple[str, str]] = []
         layers = list(_walk(root, top, {}, aliases))
         for flavour in FLAVOURS:
@@ -122,19 +122,21 @@ def _unwrapped(module: Any) -> nn.Module:
     return module
 
 
-def _walk(module: nn.Module, spot: Spot, seen: dict[int, str], aliases: list[tuple[str, str]]) -> Iterator[Layer]:
+def _walk(
+    module: nn.Module, location: Location, seen: dict[int, str], aliases: list[tuple[str, str]]
+) -> Iterator[Layer]:
     """A module that stands under several paths (a tied embedding) is one layer; its other paths are aliases."""
-    first = seen.setdefault(id(module), spot.name)
+    first = seen.setdefault(id(module), location.name)
     kind = next((kind for kind in KINDS if kind.matches(module)), None)
-    if first != spot.name:
-        aliases.append((spot.name, first))
+    if first != location.name:
+        aliases.append((location.name, first))
     else:
-        yield from ParameterLayer.all_of(spot, module) if kind is None else [kind(spot)]
+        yield from ParameterLayer.all_of(location, module) if kind is None else [kind(location)]
     for name, child in module._modules.items():
-        if child is not None and weakref.ref(child := _unwrapped(child)) not in spot.lineage:
-            path = f"{spot.name}.{name}" if spot.name else name
+        if child is not None and weakref.ref(child := _unwrapped(child)) not in location.lineage:
+            path = f"{location.name}.{name}" if location.name else name
             yield from _walk(
-                child, replace(spot, name=path, lineage=(weakref.ref(child), *spot.lineage)), seen, aliases
+                child, replace(location, name=path, lineage=(weakref.ref(child), *location.lineage)), seen, aliases
             )
 
 

@@ -20,7 +20,7 @@ from loragraft.layers.packed import plain_tensors
 from loragraft.layers.unknown import UnknownLayer, nearby_dtype
 from loragraft.routes.base import Mount, Route
 from loragraft.routes.branch import Branch, LinearBranch, writable
-from loragraft.routes.stack import Payload, Stack
+from loragraft.routes.stack import Stack, StackLoader
 
 T = TypeVar("T")
 
@@ -85,7 +85,7 @@ class Slot(Branch):
     def build(self, layer: Layer, stack: Stack) -> Mount:
         if any(isinstance(term, Relative) for term in stack.others):  # these stand around the forward
             return super().build(layer, stack)
-        return _SlotMount(layer.module, LinearBranch(layer, Payload(stack, layer.device, layer.dtype), stack))
+        return _SlotMount(layer.module, LinearBranch(layer, StackLoader(stack, layer.device, layer.dtype), stack))
 
 
 class _Occupant:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from loragraft.layers.base import COMPUTE_DTYPES, Layer, Spot
+from loragraft.layers.base import COMPUTE_DTYPES, Layer, Location
 from loragraft.routes.base import Route
 from loragraft.routes.branch import Branch
 from loragraft.routes.override import Override
@@ -62,18 +62,18 @@ class PlainLayer(Layer):
 class ParameterLayer(PlainLayer):
     """A norm's `weight` with its `bias`, named as its module; or any other parameter, named by its own path."""
 
-    def __init__(self, spot: Spot, parameter: str) -> None:
+    def __init__(self, location: Location, parameter: str) -> None:
         self.parameter = parameter
-        super().__init__(spot)
+        super().__init__(location)
         if parameter != "weight":
-            self.name = f"{spot.name}.{parameter}".lstrip(".")
+            self.name = f"{location.name}.{parameter}".lstrip(".")
 
     @classmethod
-    def all_of(cls, spot: Spot, module: nn.Module) -> list[Layer]:
+    def all_of(cls, location: Location, module: nn.Module) -> list[Layer]:
         held = {name: value for name, value in module._parameters.items() if value is not None}
         if "weight" in held:
             held.pop("bias", None)
-        return [cls(spot, name) for name, value in held.items() if value.is_floating_point() and value.ndim]
+        return [cls(location, name) for name, value in held.items() if value.is_floating_point() and value.ndim]
 
     def describe(self) -> tuple[str, tuple[int, ...]]:
         return "parameter", tuple(getattr(self.module, self.parameter).shape)

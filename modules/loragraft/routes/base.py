@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from loragraft.routes.stack import Stack
 
 
-class Group(Protocol):
+class MountGroup(Protocol):
     """Layers that can only change together."""
 
     def commit(self) -> None:
@@ -23,7 +23,7 @@ class Group(Protocol):
 class Mount(ABC):
     """A stack, ready to go on its layer. `install` and `remove` can be called in any state; only `install` may fail."""
 
-    group: Group | None = None
+    group: MountGroup | None = None
     place: Hashable = None
     """Mounts with one place take it over from each other in `install`, so the old one need not be removed first."""
     bakes_strength = False

@@ -12,7 +12,7 @@ from torch.nn import functional
 from loragraft.deltas import Diagonal, LowRank, Relative, Term
 from loragraft.routes.base import Mount, Route
 from loragraft.routes.intercept import Intercepting, Interceptor
-from loragraft.routes.stack import Held, Payload, Stack
+from loragraft.routes.stack import DeviceStack, Stack, StackLoader
 
 if TYPE_CHECKING:
     from loragraft.layers.base import Layer
@@ -40,8 +40,8 @@ class Branch(Route):
 
     def build(self, layer: Layer, stack: Stack) -> Mount:
         kinds = {"linear": LinearBranch, "conv": ConvBranch, "conv_transpose": TransposedConvBranch}
-        payload = Payload(stack, layer.device, layer.dtype)
-        return Intercepting(layer.module, kinds.get(layer.op, EmbeddingBranch)(layer, payload, stack))
+        loader = StackLoader(stack, layer.device, layer.dtype)
+        return Intercepting(layer.module, kinds.get(layer.op, EmbeddingBranch)(layer, loader, stack))
 
 
 def _can_wrap(layer: Layer, term: Relative) -> bool:
@@ -61,36 +61,36 @@ def _extra_forwards(terms: Sequence[Relative]) -> int:
 
 
 class LinearBranch(Interceptor):
-    def __init__(self, layer: Layer, payload: Payload, stack: Stack) -> None:
-        self.payload = payload
+    def __init__(self, layer: Layer, loader: StackLoader, stack: Stack) -> None:
+        self.loader = loader
         relative = any(isinstance(term, Relative) for term in stack.others)
         self.base_bias = layer.bias() if relative else None
 
     def __call__(self, call: Callable[..., Any], module: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
-        held = self.payload.on(x.device, x.dtype)
-        if any(isinstance(term, Relative) for term in held.terms):
-            y = self.run_relative(lambda rows: call(rows, *args, **kwargs), x, held)
+        stack = self.loader.on(x.device, x.dtype)
+        if any(isinstance(term, Relative) for term in stack.terms):
+            y = self.run_relative(lambda rows: call(rows, *args, **kwargs), x, stack)
         else:
             y = writable(call(x, *args, **kwargs))
-        y = self.add_terms(module, x, y, held)
-        bias = held.bias()
+        y = self.add_terms(module, x, y, stack)
+        bias = stack.bias()
         return y if bias is None else self.channels_first(self.channels_last(y).add_(bias))
 
-    def add_terms(self, module: Any, x: Tensor, y: Tensor, held: Held) -> Tensor:
-        if held.up is not None and held.down is not None:
-            hidden = functional.linear(x, held.down).mul_(held.ranks)
-            if y.dtype == hidden.dtype == held.up.dtype and y.is_contiguous() and not y.requires_grad:
-                y.view(-1, y.shape[-1]).addmm_(hidden.reshape(-1, hidden.shape[-1]), held.up.T)
+    def add_terms(self, module: Any, x: Tensor, y: Tensor, stack: DeviceStack) -> Tensor:
+        if stack.up is not None and stack.down is not None:
+            hidden = functional.linear(x, stack.down).mul_(stack.ranks)
+            if y.dtype == hidden.dtype == stack.up.dtype and y.is_contiguous() and not y.requires_grad:
+                y.view(-1, y.shape[-1]).addmm_(hidden.reshape(-1, hidden.shape[-1]), stack.up.T)
             else:
-                y = y.add_(functional.linear(hidden, held.up))
-        for index, term in enumerate(held.terms):
+                y = y.add_(functional.linear(hidden, stack.up))
+        for index, term in enumerate(stack.terms):
             if not isinstance(term, Relative):
-                y = y.addcmul_(term.product(x), held.weights[index])
+                y = y.addcmul_(term.product(x), stack.weights[index])
         return y
 
-    def run_relative(self, forward: Callable[[Tensor], Tensor], x: Tensor, held: Held) -> Tensor:
+    def run_relative(self, forward: Callable[[Tensor], Tensor], x: Tensor, stack: DeviceStack) -> Tensor:
         """The layer's output with every left · W · right added."""
-        terms = [(term, held.weights[index]) for index, term in enumerate(held.terms) if isinstance(term, Relative)]
+        terms = [(term, stack.weights[index]) for index, term in enumerate(stack.terms) if isinstance(term, Relative)]
         shifted = x
         for term, weight in terms:
             if term.left is None and term.right is not None:
@@ -121,23 +121,23 @@ class LinearBranch(Interceptor):
 
 
 class ConvBranch(LinearBranch):
-    def __init__(self, layer: Layer, payload: Payload, stack: Stack) -> None:
-        super().__init__(layer, payload, stack)
+    def __init__(self, layer: Layer, loader: StackLoader, stack: Stack) -> None:
+        super().__init__(layer, loader, stack)
         self.shape = layer.shape
         self.channels = 1 - len(layer.shape)
 
-    def add_terms(self, module: Any, x: Tensor, y: Tensor, held: Held) -> Tensor:
-        if held.up is not None and held.down is not None:
+    def add_terms(self, module: Any, x: Tensor, y: Tensor, stack: DeviceStack) -> Tensor:
+        if stack.up is not None and stack.down is not None:
             groups, points = module.groups, (1,) * (len(self.shape) - 2)
-            down = held.down.view(-1, *self.shape[1:])
+            down = stack.down.view(-1, *self.shape[1:])
             hidden = module._conv_forward(x, down if groups == 1 else down.repeat(groups, 1, *points), None)
-            hidden = hidden.mul_(held.ranks.repeat(groups).view(-1, *points))
+            hidden = hidden.mul_(stack.ranks.repeat(groups).view(-1, *points))
             convolve = (functional.conv1d, functional.conv2d, functional.conv3d)[len(points) - 1]
-            y = y.add_(convolve(hidden, held.up.view(*held.up.shape, *points), groups=groups))
-        for index, term in enumerate(held.terms):
+            y = y.add_(convolve(hidden, stack.up.view(*stack.up.shape, *points), groups=groups))
+        for index, term in enumerate(stack.terms):
             if not isinstance(term, Relative):
                 kernel = term.matrix(x.dtype).reshape(self.shape)
-                y = y.addcmul_(module._conv_forward(x, kernel, None), held.weights[index])
+                y = y.addcmul_(module._conv_forward(x, kernel, None), stack.weights[index])
         return y
 
     def on_input(self, right: Term, x: Tensor) -> Tensor:
@@ -152,33 +152,33 @@ class ConvBranch(LinearBranch):
 
 
 class TransposedConvBranch(ConvBranch):
-    def add_terms(self, module: Any, x: Tensor, y: Tensor, held: Held) -> Tensor:
+    def add_terms(self, module: Any, x: Tensor, y: Tensor, stack: DeviceStack) -> Tensor:
         dims = len(self.shape) - 2
         strides = module.stride, module.padding, module.kernel_size, dims, module.dilation
         padding = module._output_padding(x, list(y.shape[-dims:]), *strides)
         convolve = (functional.conv_transpose1d, functional.conv_transpose2d, functional.conv_transpose3d)[dims - 1]
-        kernel = summed(held).to(x.dtype).reshape(self.shape)
+        kernel = summed(stack).to(x.dtype).reshape(self.shape)
         return y.add_(convolve(x, kernel, None, module.stride, module.padding, padding, module.groups, module.dilation))
 
 
 class EmbeddingBranch(LinearBranch):
     def __call__(self, call: Callable[..., Any], module: Any, ids: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
         y = writable(call(ids, *args, **kwargs))
-        held = self.payload.on(y.device, y.dtype)
+        stack = self.loader.on(y.device, y.dtype)
         scale = getattr(module, "scalar_embed_scale", 1.0)  # SDNQ multiplies the looked-up rows by it
-        if held.up is not None and held.down is not None:
-            y = y.add_(functional.embedding(ids, held.up).mul_(held.ranks) @ held.down, alpha=scale)
-        for index, term in enumerate(held.terms):
+        if stack.up is not None and stack.down is not None:
+            y = y.add_(functional.embedding(ids, stack.up).mul_(stack.ranks) @ stack.down, alpha=scale)
+        for index, term in enumerate(stack.terms):
             rows = term.select(ids.flatten()).matrix(y.dtype).reshape(y.shape)
-            y = y.addcmul_(rows, held.weights[index], value=scale)
+            y = y.addcmul_(rows, stack.weights[index], value=scale)
         return y
 
 
-def summed(held: Held) -> Tensor:
+def summed(stack: DeviceStack) -> Tensor:
     """The whole ΔW in float32, for a stack with at least one term and no relative one."""
-    matrices = [term.matrix(torch.float32) * held.weights[index] for index, term in enumerate(held.terms)]
-    if held.up is not None and held.down is not None:
-        matrices.append((held.up * held.ranks) @ held.down.float())
+    matrices = [term.matrix(torch.float32) * stack.weights[index] for index, term in enumerate(stack.terms)]
+    if stack.up is not None and stack.down is not None:
+        matrices.append((stack.up * stack.ranks) @ stack.down.float())
     return sum(matrices[1:], matrices[0])
 
 

@@ -15,7 +15,7 @@ from loragraft.deltas import Relative, Term
 from loragraft.routes.base import Mount, Route
 from loragraft.routes.branch import summed
 from loragraft.routes.intercept import Intercepting, Interceptor
-from loragraft.routes.stack import Payload, Stack
+from loragraft.routes.stack import Stack, StackLoader
 
 if TYPE_CHECKING:
     from loragraft.layers.base import Layer
@@ -33,23 +33,23 @@ class Override(Route):
         return None if any(isinstance(term, Relative) for term in terms) else 0.0
 
     def build(self, layer: Layer, stack: Stack) -> Mount:
-        return Intercepting(layer.caller, _Swap(self, Payload(stack, layer.device, torch.float32)))
+        return Intercepting(layer.caller, _Swap(self, StackLoader(stack, layer.device, torch.float32)))
 
 
 class _Swap(Interceptor):
     depth = 1
 
-    def __init__(self, route: Override, payload: Payload) -> None:
-        self.route, self.payload = route, payload
+    def __init__(self, route: Override, loader: StackLoader) -> None:
+        self.route, self.loader = route, loader
 
     def __call__(self, call: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
         parameters = module.get_submodule(self.route.path)._parameters
         weight = parameters[self.route.weight]
-        held = self.payload.on(weight.device, torch.float32)
+        stack = self.loader.on(weight.device, torch.float32)
         changed: dict[str, Tensor] = {}
-        if held.terms or held.up is not None:
-            changed[self.route.weight] = (weight + summed(held).reshape(weight.shape)).to(weight.dtype)
-        if self.route.bias is not None and (change := held.bias()) is not None:
+        if stack.terms or stack.up is not None:
+            changed[self.route.weight] = (weight + summed(stack).reshape(weight.shape)).to(weight.dtype)
+        if self.route.bias is not None and (change := stack.bias()) is not None:
             bias = parameters[self.route.bias]
             changed[self.route.bias] = change.to(weight.dtype) if bias is None else (bias + change).to(bias.dtype)
         kept = {name: parameters[name] for name in changed}

@@ -18,7 +18,7 @@ def padded_rank(rank: int) -> int:
 
 
 @dataclass(frozen=True, eq=False)
-class Held:
+class DeviceStack:
     """A stack on one device, in one dtype. The float32 vectors are views of the request's strengths.
 
     ΔW = up · diag(ranks) · down + Σ weights[i] · terms[i],  Δb = bias_weights · biases
@@ -39,8 +39,8 @@ class Held:
         """Δb in float32."""
         return None if self.biases is None else (self.bias_weights[:, None] * self.biases).sum(0)
 
-    def moved(self, device: torch.device, dtype: torch.dtype) -> Held:
-        return Held(
+    def moved(self, device: torch.device, dtype: torch.dtype) -> DeviceStack:
+        return DeviceStack(
             None if self.up is None else self.up.to(device, dtype),
             None if self.down is None else self.down.to(device, dtype),
             self.ranks.to(device),
@@ -71,13 +71,13 @@ class Stack:
             strengths.reserve([(slot, 1.0, 1) for _, slot in biases]),
         )
 
-    def load(self, device: torch.device, dtype: torch.dtype) -> Held:
+    def load(self, device: torch.device, dtype: torch.dtype) -> DeviceStack:
         ranks, weights, bias_weights = (self.strengths.view(span, device) for span in self._spans)
         up = _joined([term.up for term in self.low_rank], 1, self.rank, device, dtype)
         down = _joined([term.down for term in self.low_rank], 0, self.rank, device, dtype)
         terms = tuple(term.with_scale(1.0).to(device, dtype).map(Tensor.contiguous) for term in self.others)
         biases = torch.stack([bias.to(device, torch.float32) for bias in self.biases]) if self.biases else None
-        return Held(up, down, ranks, terms, weights, biases, bias_weights)
+        return DeviceStack(up, down, ranks, terms, weights, biases, bias_weights)
 
 
 def _joined(factors: list[Tensor], dim: int, rank: int, device: torch.device, dtype: torch.dtype) -> Tensor | None:
@@ -90,7 +90,7 @@ def _joined(factors: list[Tensor], dim: int, rank: int, device: torch.device, dt
     return torch.cat(factors, dim) if len(factors) > 1 else factors[0].contiguous()
 
 
-class Payload:
+class StackLoader:
     """A stack that follows its layer's input to whatever device and dtype it has.
 
     It is a plain attribute, never a parameter or buffer: offload hooks, fp8 casting and saving pass it by.
@@ -98,21 +98,25 @@ class Payload:
     """
 
     def __init__(
-        self, stack: Stack, device: torch.device, dtype: torch.dtype, prepare: Callable[[Held], Held] | None = None
+        self,
+        stack: Stack,
+        device: torch.device,
+        dtype: torch.dtype,
+        prepare: Callable[[DeviceStack], DeviceStack] | None = None,
     ) -> None:
         self._stack = stack
         self._prepare = prepare
         self._load(device, dtype)
 
-    def on(self, device: torch.device, dtype: torch.dtype) -> Held:
+    def on(self, device: torch.device, dtype: torch.dtype) -> DeviceStack:
         if device != self.device or dtype != self.dtype:
             if torch.compiler.is_compiling():
-                return self.held.moved(device, dtype)
+                return self.loaded.moved(device, dtype)
             self._load(device, dtype)
-        return self.held
+        return self.loaded
 
     def _load(self, device: torch.device, dtype: torch.dtype) -> None:
         with torch.inference_mode(False):  # or a later change of strength could not write to the buffer
-            held = self._stack.load(device, dtype)
-            self.held = held if self._prepare is None else self._prepare(held)
-        self.device, self.dtype = self.held.ranks.device, dtype
+            loaded = self._stack.load(device, dtype)
+            self.loaded = loaded if self._prepare is None else self._prepare(loaded)
+        self.device, self.dtype = self.loaded.ranks.device, dtype

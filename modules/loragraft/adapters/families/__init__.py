@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from types import ModuleType
 
-from loragraft.adapters.header import Entry
+from loragraft.files.header import TensorInfo
 
 
 class Misfit(Exception):
@@ -45,14 +45,14 @@ class Family:
         """Whether it is a product of the file's factors, times alpha/r, and so can carry a DoRA."""
         return "dora_scale" in self.extras
 
-    def claims(self, roles: Mapping[str, Entry]) -> bool:
+    def claims(self, roles: Mapping[str, TensorInfo]) -> bool:
         mine = [roles[role] for role in self.roles if role in roles]
         return bool(mine) and self.dimensions in (None, len(mine[0].shape))
 
-    def rank_of(self, roles: Mapping[str, Entry]) -> int | None:
+    def rank_of(self, roles: Mapping[str, TensorInfo]) -> int | None:
         return next((roles[r].shape[0] for r in self.rank if r in roles and roles[r].shape), None)
 
-    def size_of(self, roles: Mapping[str, Entry]) -> tuple[int, ...]:
+    def size_of(self, roles: Mapping[str, TensorInfo]) -> tuple[int, ...]:
         """(out, in) as far as the file shows them; empty if it does not."""
         rows = [roles[role].shape[:1] for role in self.rows if role in roles]
         cols = [roles[role].shape[1:2] for role in self.cols if role in roles]
@@ -95,5 +95,5 @@ FAMILIES = (
 )
 
 
-def family_of(roles: Mapping[str, Entry]) -> Family | None:
+def family_of(roles: Mapping[str, TensorInfo]) -> Family | None:
     return next((family for family in FAMILIES if family.claims(roles)), None)

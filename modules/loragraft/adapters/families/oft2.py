@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from loragraft.adapters.families import Misfit, oft, shapes
-from loragraft.adapters.header import refusal
 from loragraft.adapters.keys import Group
 from loragraft.adapters.source import Source
 from loragraft.deltas import BlockDiagonal, Delta, Relative
+from loragraft.files.header import refusal
 
 MAX_SERIES_TERMS = 32
 

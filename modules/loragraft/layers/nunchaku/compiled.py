@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from loragraft.deltas import Term
 from loragraft.errors import AdapterError
-from loragraft.layers.base import Layer, Part, Spot, class_names
+from loragraft.layers.base import Layer, Location, Part, class_names
 from loragraft.layers.nunchaku import names, packing
 from loragraft.layers.nunchaku.folding import MAX_RANK, Folding, fold_cost
 from loragraft.layers.nunchaku.loading import Load
@@ -35,9 +35,9 @@ class CompiledLayer(Layer):
 
     kind = "nunchaku-compiled"
 
-    def __init__(self, spot: Spot, shape: tuple[int, ...], parts: Sequence[Part]) -> None:
+    def __init__(self, location: Location, shape: tuple[int, ...], parts: Sequence[Part]) -> None:
         self._shape, self._parts = shape, parts
-        super().__init__(spot)
+        super().__init__(location)
 
     @classmethod
     def matches(cls, module: Any) -> bool:
@@ -185,7 +185,7 @@ class FluxNorm(FluxLayer):
         return {"weight": weight.flatten()}
 
 
-def compiled_blocks(root: Any, top: Spot, layers: list[Layer]) -> Sequence[Layer]:
+def compiled_blocks(root: Any, top: Location, layers: list[Layer]) -> Sequence[Layer]:
     blocks = getattr(root._modules.get("transformer_blocks"), "0", None)
     kinds = class_names(blocks)
     if blocks is None or not kinds & {"NunchakuFluxTransformerBlocks", "NunchakuSanaTransformerBlocks"}:
@@ -195,22 +195,22 @@ def compiled_blocks(root: Any, top: Spot, layers: list[Layer]) -> Sequence[Layer
     return [*layers, *found(root, inside)]
 
 
-def _flux_layers(root: Any, inside: Spot) -> Iterator[Layer]:
+def _flux_layers(root: Any, inside: Location) -> Iterator[Layer]:
     kept = root._quantized_part_sd
     for key in sorted(kept):
         name, _, tensor = key.rpartition(".")
         stack, index, leaf = name.split(".", 2)
-        spot, block = replace(inside, name=name), f"{stack}.{index}."
+        location, block = replace(inside, name=name), f"{stack}.{index}."
         if tensor == "weight" and leaf.startswith("norm_"):
             shape = tuple(kept[key].shape)
-            yield FluxNorm(spot, shape, [Part(f"{block}attn.{leaf}", shape)])
+            yield FluxNorm(location, shape, [Part(f"{block}attn.{leaf}", shape)])
         elif tensor == "qweight" and leaf.endswith(".linear"):
             size = (kept[key].shape[0] * 4, kept[key].shape[1] * 2)
-            yield FluxModulation(spot, size, names.interleaved(name, size))
+            yield FluxModulation(location, size, names.interleaved(name, size))
         elif tensor == "qweight":
             fc2 = kept[f"{block}mlp_fc2.qweight"].shape
             size = (kept[key].shape[0], kept[key].shape[1] * 2)
-            yield FluxLayer(spot, size, _flux_parts(block, leaf, size, (fc2[0], fc2[1] * 2)))
+            yield FluxLayer(location, size, _flux_parts(block, leaf, size, (fc2[0], fc2[1] * 2)))
 
 
 def _flux_parts(block: str, leaf: str, size: tuple[int, int], fc2: tuple[int, int]) -> list[Part]:
@@ -223,7 +223,7 @@ def _flux_parts(block: str, leaf: str, size: tuple[int, int], fc2: tuple[int, in
     return names.columns(f"{block}proj_out", fc2[0], fc2, is_mlp=leaf == "mlp_fc2")
 
 
-def _sana_layers(root: Any, inside: Spot) -> Iterator[Layer]:
+def _sana_layers(root: Any, inside: Location) -> Iterator[Layer]:
     """Listed only so that an adapter for them is refused by name, and not taken for another model's."""
     config = root.config
     width = config["num_attention_heads"] * config["attention_head_dim"]

@@ -43,7 +43,7 @@ class FoldMount(Mount):
         self.place = Fold, layer
 
     def install(self) -> None:
-        if self.layer.spot.lineage[0]() is None:
+        if self.layer.location.lineage[0]() is None:
             return
         own = self.layer.tensors()
         original = original_of(own.module)
@@ -64,7 +64,7 @@ class FoldMount(Mount):
             self.layer.tensors().unfold()
 
     def _is_on(self) -> bool:
-        module = self.layer.spot.lineage[0]()
+        module = self.layer.location.lineage[0]()
         original = None if module is None else original_of(module)
         return original is not None and original.owner == id(self)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from loragraft.deltas import Relative
-from loragraft.layers.base import Layer, Part, Spot, class_names
+from loragraft.layers.base import Layer, Location, Part, class_names
 from loragraft.layers.nunchaku import packing
 from loragraft.layers.nunchaku.fold import Fold
 from loragraft.layers.nunchaku.fusion import fusion_of
@@ -20,7 +20,7 @@ from loragraft.layers.view import InputView
 from loragraft.routes.base import Mount, Route
 from loragraft.routes.branch import Branch, LinearBranch
 from loragraft.routes.intercept import Intercepting
-from loragraft.routes.stack import Payload, Stack
+from loragraft.routes.stack import Stack, StackLoader
 
 
 class _PackedLayer(Layer):
@@ -47,8 +47,8 @@ class W4A4Layer(_PackedLayer):
 
     kind = "nunchaku-w4a4"
 
-    def __init__(self, spot: Spot) -> None:
-        super().__init__(spot)
+    def __init__(self, location: Location) -> None:
+        super().__init__(location)
         self.fusion = fusion_of(self.name, self.lineage)
         self.weighted_by = None if self.fusion is None else self.fusion.description
 
@@ -145,7 +145,7 @@ class _ContiguousBranch(Branch):
     def build(self, layer: Layer, stack: Stack) -> Mount:
         if not any(isinstance(term, Relative) for term in stack.others):
             return super().build(layer, stack)
-        branch = _ContiguousRows(layer, Payload(stack, layer.device, layer.dtype), stack)
+        branch = _ContiguousRows(layer, StackLoader(stack, layer.device, layer.dtype), stack)
         if isinstance(layer, AWQLayer):
             branch.base_bias = layer.added_bias()
         return Intercepting(layer.module, branch)

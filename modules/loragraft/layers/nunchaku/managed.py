@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from torch.func import functional_call
 
-from loragraft.layers.base import Layer, Spot
+from loragraft.layers.base import Layer, Location
 from loragraft.layers.nunchaku.tensors import forget_fold
 from loragraft.routes.base import Mount
 from loragraft.routes.intercept import Interceptor, intercept, interceptors, release
@@ -23,12 +23,12 @@ from loragraft.routes.intercept import Interceptor, intercept, interceptors, rel
 _ESCORTS = "_loragraft_escorts"
 
 
-def managed_offload(root: nn.Module, top: Spot, layers: list[Layer]) -> Sequence[Layer]:
+def managed_offload(root: nn.Module, top: Location, layers: list[Layer]) -> Sequence[Layer]:
     """Offload can be switched on at any time, so every layer of a block that it could manage gets an escort."""
     if hasattr(root, "offload_manager") and hasattr(root, "set_offload"):
         for layer in layers:
             if layer.name.startswith("transformer_blocks."):
-                layer.escort = partial(_Escort, weakref.ref(root))
+                layer.offload_mount = partial(_Escort, weakref.ref(root))
     return layers
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from loragraft.layers.base import Layer, Part, Spot, class_names
+from loragraft.layers.base import Layer, Location, Part, class_names
 from loragraft.layers.plain import PlainLayer
 
 IMAGE_QKV = ("to_q", "to_k", "to_v")
@@ -85,11 +85,11 @@ class _RenamedFloatLayer(PlainLayer):
         return renamed_parts(self)
 
 
-def z_image_refiners(root: nn.Module, top: Spot, layers: list[Layer]) -> Sequence[Layer]:
+def z_image_refiners(root: nn.Module, top: Location, layers: list[Layer]) -> Sequence[Layer]:
     """Nunchaku rebuilds Z-Image's feed-forward layers even in the refiners that it leaves in float."""
     if not _is_z_image(root):
         return layers
     return [
-        _RenamedFloatLayer(layer.spot) if type(layer) is PlainLayer and Z_IMAGE_MLP.fullmatch(layer.name) else layer
+        _RenamedFloatLayer(layer.location) if type(layer) is PlainLayer and Z_IMAGE_MLP.fullmatch(layer.name) else layer
         for layer in layers
     ]

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from loragraft.layers.base import Layer, Part, Spot
+from loragraft.layers.base import Layer, Location, Part
 from loragraft.layers.nunchaku.fusion import QKV_INPUTS
 from loragraft.layers.nunchaku.linear import FusedModuleLayer, W4A4Layer
 from loragraft.layers.plain import ParameterLayer
@@ -26,11 +26,11 @@ class _MovedNorm(ParameterLayer):
 
     @property
     def parts(self) -> Sequence[Part]:
-        attention = self.spot.name.removesuffix("fused_module")
+        attention = self.location.name.removesuffix("fused_module")
         return (Part(attention + self.parameter.removesuffix("_weight"), self.shape),)
 
 
-def fused_norms(root: nn.Module, top: Spot, layers: list[Layer]) -> Sequence[Layer]:
+def fused_norms(root: nn.Module, top: Location, layers: list[Layer]) -> Sequence[Layer]:
     uncalled: set[str] = set()
     for layer in layers:
         attention, dot, leaf = layer.name.rpartition(".")
@@ -40,7 +40,7 @@ def fused_norms(root: nn.Module, top: Spot, layers: list[Layer]) -> Sequence[Lay
 
 
 def _as_run(layer: Layer, uncalled: set[str]) -> Iterator[Layer]:
-    yield _UncalledNorm(layer.spot, "weight") if type(layer) is ParameterLayer and layer.name in uncalled else layer
+    yield _UncalledNorm(layer.location, "weight") if type(layer) is ParameterLayer and layer.name in uncalled else layer
     if isinstance(layer, FusedModuleLayer):
         moved = (f"{norm}_weight" for norm in NORMS)
-        yield from (_MovedNorm(layer.spot, name) for name in moved if name in layer.module._parameters)
+        yield from (_MovedNorm(layer.location, name) for name in moved if name in layer.module._parameters)

@@ -1,0 +1,1 @@
+"""Reading tensor files and writing files safely, whatever they hold."""

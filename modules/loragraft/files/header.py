@@ -1,0 +1,180 @@
+"""What a file says it holds, checked before anything is believed. Safetensors needs no torch."""
+
+import json
+import math
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from loragraft.errors import AdapterError
+
+MAX_HEADER_BYTES = 32 << 20
+MAX_TENSORS = 50_000
+MAX_KEY_LENGTH = 500
+MAX_DIMENSIONS = 8
+_MAX_JSON_CONTAINERS = 1_000_000
+
+PEFT_FILES = ("adapter_model.safetensors", "adapter_model.bin", "pytorch_lora_weights.safetensors")
+PICKLE_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin")
+
+# safetensors' name: torch's name, bytes per element
+_DTYPES = {
+    "F64": ("float64", 8),
+    "F32": ("float32", 4),
+    "F16": ("float16", 2),
+    "BF16": ("bfloat16", 2),
+    "F8_E4M3": ("float8_e4m3fn", 1),
+    "F8_E5M2": ("float8_e5m2", 1),
+    "F8_E4M3FNUZ": ("float8_e4m3fnuz", 1),
+    "F8_E5M2FNUZ": ("float8_e5m2fnuz", 1),
+    **{f"I{bits}": (f"int{bits}", bits // 8) for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": (f"uint{bits}", bits // 8) for bits in (8, 16, 32, 64)},
+    "BOOL": ("bool", 1),
+}
+DTYPES = frozenset(name for name, _ in _DTYPES.values())
+
+
+class TensorInfo(NamedTuple):
+    """One tensor. `dtype` is torch's name for it; `start` and `size` count bytes of the file."""
+
+    key: str
+    dtype: str
+    shape: tuple[int, ...]
+    start: int = 0
+    size: int = 0
+
+
+@dataclass
+class Header:
+    path: Path
+    version: tuple[int, ...]
+    entries: list[TensorInfo] = field(default_factory=list)
+    metadata: dict[str, str] = field(default_factory=dict)
+    pickled: bool = False
+    others: list[str] = field(default_factory=list)
+    """A pickle's keys that hold no tensor."""
+
+
+def refusal(path: Path, cause: str) -> AdapterError:
+    return AdapterError(f"{path}: {cause}")
+
+
+def locate(path: str | os.PathLike[str]) -> Path:
+    """The file that `path` stands for: itself, or the weights in a PEFT folder."""
+    given = Path(path)
+    try:
+        for candidate in (given, *(given / name for name in PEFT_FILES)):
+            if candidate.is_file():
+                return candidate
+        if given.is_dir():
+            raise refusal(given, f"a folder without {PEFT_FILES[0]}")
+        raise refusal(given, "not a regular file" if given.exists() else "no such file")
+    except OSError as error:
+        raise refusal(given, f"cannot be read ({error.strerror})") from error
+
+
+def version_of(status: os.stat_result) -> tuple[int, ...]:
+    """Differs once a file has been rewritten or replaced."""
+    return status.st_size, status.st_mtime_ns, status.st_ino
+
+
+def read_header(given: str | os.PathLike[str]) -> Header:
+    path = locate(given)
+    try:
+        with path.open("rb") as file:
+            status = os.fstat(file.fileno())
+            header = Header(path, version_of(status))
+            opening = file.read(64)
+            if opening[8:9] == b"{":
+                length = _header_length(path, opening, status.st_size)
+                file.seek(8)
+                _fill(header, file.read(length), status.st_size)
+                return header
+    except OSError as error:
+        raise refusal(path, f"cannot be read ({error.strerror})") from error
+    if path.suffix.lower() not in PICKLE_SUFFIXES or not opening.startswith((b"PK", b"\x80")):
+        raise refusal(path, _what_it_is(opening))
+    from loragraft.files.pickles import list_pickle  # only pickles need torch
+
+    list_pickle(header)
+    return header
+
+
+def parse_json(text: bytes | str) -> Any:
+    """`json.loads`, raising ValueError also for what would exhaust the stack or the memory."""
+    raw = text.encode(errors="replace") if isinstance(text, str) else text
+    if raw.count(b"[") + raw.count(b"{") > _MAX_JSON_CONTAINERS:
+        raise ValueError("too many entries")
+    try:
+        return json.loads(raw)
+    except RecursionError as error:
+        raise ValueError("nested too deeply") from error
+
+
+def check_limits(header: Header, count: int, longest_key: int) -> None:
+    if count > MAX_TENSORS:
+        raise refusal(header.path, f"has {count:,} keys; the limit is {MAX_TENSORS:,}")
+    if longest_key > MAX_KEY_LENGTH:
+        cause = f"has a key of {longest_key:,} characters; the limit is {MAX_KEY_LENGTH}"
+        raise refusal(header.path, cause)
+
+
+def _what_it_is(opening: bytes) -> str:
+    if not opening:
+        return "the file is empty"
+    if opening.startswith(b"version https://git-lfs"):
+        return "a Git LFS pointer, not the file itself; download it again, or run `git lfs pull`"
+    if opening.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<"):
+        return "an HTML page, not an adapter; the download probably needed a login"
+    if opening.startswith(b"GGUF"):
+        return "a GGUF file, not an adapter in safetensors form"
+    if opening.startswith((b"PK\x03\x04", b"\x80\x02", b"\x80\x04")):
+        return f"a zip archive or a pickle; pickles are read only as {', '.join(PICKLE_SUFFIXES)}"
+    if len(opening) < 9:
+        return f"cut short: only {len(opening)} bytes"
+    return "not a safetensors file"
+
+
+def _header_length(path: Path, opening: bytes, file_size: int) -> int:
+    length = int.from_bytes(opening[:8], "little")
+    if length > file_size - 8:
+        cause = f"cut short or damaged: a header of {length:,} bytes in a file of {file_size:,}"
+        raise refusal(path, cause)
+    if length > MAX_HEADER_BYTES:
+        raise refusal(path, f"its header has {length:,} bytes; the limit is {MAX_HEADER_BYTES:,}")
+    return length
+
+
+def _fill(header: Header, raw: bytes, file_size: int) -> None:
+    try:
+        listing = parse_json(raw)
+    except ValueError as error:
+        raise refusal(header.path, f"damaged: its header is not valid JSON ({error})") from error
+    metadata = listing.pop("__metadata__", None)
+    if isinstance(metadata, dict):
+        header.metadata = {key: text for key, text in metadata.items() if isinstance(text, str)}
+    check_limits(header, len(listing), max(map(len, listing), default=0))
+    base = 8 + len(raw)
+    header.entries = [_entry(header.path, key, listing[key], base) for key in sorted(listing)]
+    needed = max((entry.start + entry.size for entry in header.entries), default=0)
+    if needed > file_size:
+        cause = f"cut short: its header claims {needed:,} bytes, but it has {file_size:,}"
+        raise refusal(header.path, cause)
+    if sum(entry.size for entry in header.entries) > file_size - base:
+        raise refusal(header.path, "damaged: its tensors overlap")
+
+
+def _entry(path: Path, key: str, listed: Any, base: int) -> TensorInfo:
+    try:
+        name, shape, (start, stop) = listed["dtype"], tuple(listed["shape"]), listed["data_offsets"]
+        dtype, width = _DTYPES.get(name, (str(name), 0))
+    except (KeyError, TypeError, ValueError) as error:
+        raise refusal(path, f"damaged: the header's entry for {key!r} is malformed") from error
+    whole = all(type(n) is int and 0 <= n < 1 << 62 for n in (start, stop, *shape))
+    if not whole or stop < start or len(shape) > MAX_DIMENSIONS:
+        raise refusal(path, f"damaged: {key!r} has an impossible shape or place")
+    if width and math.prod(shape) * width != stop - start:
+        cause = f"damaged: {key!r} claims the shape {list(shape)} but has {stop - start:,} bytes"
+        raise refusal(path, cause)
+    return TensorInfo(key, dtype, shape, base + start, stop - start)

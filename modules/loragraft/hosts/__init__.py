@@ -1,0 +1,1 @@
+"""The WebUIs that loragraft plugs into, one folder each."""

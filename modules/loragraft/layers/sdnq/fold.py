@@ -1,0 +1,90 @@
+"""SDNQ's fold: low-rank factors join the layer's own `svd_up` and `svd_down`.
+
+They join for each call, on a stand-in for the layer that SDNQ's own forward then reads. Stored in the layer they
+would be baked into saved models, and break sequential and streamed offload.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from loragraft.deltas import LowRank, Term
+from loragraft.routes.base import Mount, Route
+from loragraft.routes.branch import PASS_COST, writable
+from loragraft.routes.intercept import Intercepting, Interceptor
+from loragraft.routes.stack import DeviceStack, Stack, StackLoader
+
+if TYPE_CHECKING:
+    from loragraft.layers.base import Layer
+
+
+class Channel(Route):
+    name = "fold"
+    in_reserve = True  # on large layers the branch takes less GPU time, with quantized matmul too
+
+    def cost(self, layer: Layer, terms: Sequence[Term]) -> float | None:
+        # In matmul mode SDNQ raises on a convolution with factors, if it is grouped or its input is small.
+        if layer.op != "linear" and layer.module.sdnq_dequantizer.use_quantized_matmul:
+            return None
+        if not all(isinstance(term, LowRank) and term.shape == layer.size for term in terms):
+            return None
+        return 2 * PASS_COST + sum(term.flops for term in terms) / math.prod(layer.size)
+
+    def build(self, layer: Layer, stack: Stack) -> Mount:
+        dequantizer = layer.module.sdnq_dequantizer
+        prepare = partial(_rotated, dequantizer.hadamard_group_size) if dequantizer.use_hadamard else None
+        loader = StackLoader(stack, layer.device, layer.dtype, prepare)
+        return Intercepting(layer.module, _Fold(loader, points=len(layer.shape) - 2))
+
+
+def rotate(rows: Tensor, size: int) -> Tensor:
+    """rows · H for SDNQ's block-diagonal Hadamard matrix, which is symmetric and its own inverse."""
+    # For a power of 4 the block is not Sylvester's, but the Kronecker power of a regular 4×4 one.
+    seed = 1 - 2 * torch.eye(4).flip(0) if size.bit_length() % 2 else torch.tensor([[1.0, 1.0], [1.0, -1.0]])
+    block = torch.ones(1, 1)
+    while len(block) < size:
+        block = torch.kron(block, seed)
+    block = block.to(rows.device) / math.sqrt(size)
+    return (rows.float().unflatten(-1, (-1, size)) @ block).flatten(-2).to(rows.dtype)
+
+
+def _rotated(size: int, stack: DeviceStack) -> DeviceStack:
+    return stack if stack.down is None else replace(stack, down=rotate(stack.down, size))
+
+
+class _Folded:
+    """The layer with a wider channel."""
+
+    def __init__(self, layer: Any, svd_up: Tensor, svd_down: Tensor) -> None:
+        self.layer, self.svd_up, self.svd_down = layer, svd_up, svd_down
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.layer, name)
+
+
+class _Fold(Interceptor):
+    depth = 3
+
+    def __init__(self, loader: StackLoader, points: int) -> None:
+        self.loader, self.points = loader, points
+
+    def __call__(self, call: Callable[..., Any], module: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
+        stack = self.loader.on(x.device, module.sdnq_dequantizer.result_dtype)
+        if stack.up is None or stack.down is None:
+            y = call(x, *args, **kwargs)
+        else:
+            up, down, dim = (stack.up * stack.ranks).to(stack.up.dtype), stack.down, 1
+            if module.sdnq_dequantizer.use_quantized_matmul:  # it then keeps both factors transposed
+                up, down, dim = up.T, down.T, 0
+            if module.svd_up is not None:
+                up, down = torch.cat([module.svd_up, up], dim), torch.cat([module.svd_down, down], 1 - dim)
+            y = module.forward_func(_Folded(module, up, down), x, *args, **kwargs)
+        bias = stack.bias()
+        return y if bias is None else writable(y).add_(bias.view(-1, *(1,) * self.points))
