@@ -11,8 +11,8 @@ import torch
 
 from loragraft.deltas import LowRank
 from loragraft.solver import fast, precise
+from loragraft.solver.precision import no_autocast, no_tf32
 from loragraft.solver.problem import Problem, Solution
-from loragraft.solver.tensors import true_float32
 
 log = logging.getLogger("loragraft")
 
@@ -33,8 +33,7 @@ def solve(problems: Sequence[Problem]) -> list[Solution]:
             live[index] = problem
         else:
             solutions[index] = Solution(_nothing(problem), 1.0, True)
-    kind = "cuda" if any(problem.device.type == "cuda" for problem in live.values()) else "cpu"
-    with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.autocast(kind, enabled=False), true_float32():
+    with torch.no_grad(), no_autocast(), no_tf32():
         for group in _groups(live):
             solutions.update(_in_batches(group, live))
         for index in sorted(live.keys() - solutions.keys()):
