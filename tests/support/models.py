@@ -2,7 +2,7 @@
 
 import torch
 
-from loragraft.layers.packed import plain_tensors
+from loragraft.layers.subclasses import plain_tensors
 
 
 def quantize(model, weights_dtype="uint4", **options):

@@ -1,1 +1,1 @@
-"""A model's layers, one kind per quantizer, behind one small protocol."""
+"""One file or folder per quantizer, each with its `Layer` subclass and its own routes; and their discovery."""

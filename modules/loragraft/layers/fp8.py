@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loragraft.layers import offload
-from loragraft.layers.base import Layer
-from loragraft.layers.packed import plain_tensors
 from loragraft.layers.plain import STOCK, PlainLayer
-from loragraft.layers.unknown import declared_dtype, nearby_dtype
+from loragraft.layers.probed import declared_dtype, nearby_dtype
+from loragraft.layers.subclasses import plain_tensors
+from loragraft.routes import offload
 from loragraft.routes.base import Route
 from loragraft.routes.branch import Branch
+from loragraft.routes.layer import Layer
 
 WEIGHT_SCALES = ("weight_scale_inv", "scale_weight", "weight_scale")
 """transformers' FP8Linear; ComfyUI and musubi-tuner; diffusers' BFL layers and FBGEMM. Each multiplies the codes."""

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loragraft.layers import offload
-from loragraft.layers.base import Layer, class_names
-from loragraft.layers.packed import plain_tensors
+from loragraft.layers.subclasses import class_names, plain_tensors
+from loragraft.routes import offload
+from loragraft.routes.layer import Layer
 
 
 class GGUFLayer(Layer):

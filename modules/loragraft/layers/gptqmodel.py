@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 
 from loragraft.deltas import Relative
-from loragraft.layers import offload
-from loragraft.layers.base import Layer, class_names
-from loragraft.layers.packed import plain_tensors
-from loragraft.layers.unknown import UnknownLayer, nearby_dtype
+from loragraft.layers.probed import ProbedLayer, nearby_dtype
+from loragraft.layers.subclasses import class_names, plain_tensors
+from loragraft.routes import offload
 from loragraft.routes.base import Mount, Route
 from loragraft.routes.branch import Branch, LinearBranch, writable
+from loragraft.routes.layer import Layer
 from loragraft.routes.stack import Stack, StackLoader
 
 T = TypeVar("T")
@@ -28,7 +28,7 @@ PLAIN_SLOTS = {"AwqTorchLinear", "AwqGEMMLinear", "TorchLinear"}
 """The classes known to hand their slot the input as it came. Other kernels pad or rotate it, or have no slot."""
 
 
-class GPTQLayer(UnknownLayer):
+class GPTQLayer(ProbedLayer):
     kind = "gptq"
 
     @classmethod

@@ -8,13 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loragraft.layers import offload
-from loragraft.layers.base import class_names
-from loragraft.layers.packed import plain_tensors
-from loragraft.layers.unknown import UnknownLayer
+from loragraft.layers.probed import ProbedLayer
+from loragraft.layers.subclasses import class_names, plain_tensors
+from loragraft.routes import offload
 
 
-class HiggsLayer(UnknownLayer):
+class HiggsLayer(ProbedLayer):
     kind = "higgs"
 
     @classmethod

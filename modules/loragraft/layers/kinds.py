@@ -1,4 +1,4 @@
-"""The table of layer kinds. A new quantizer is one file and one line here."""
+"""The table of layer kinds. A new quantizer is a `Layer` subclass and a line in `KINDS`."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 
 from torch import nn
 
-from loragraft.layers.base import Layer, Location
 from loragraft.layers.bnb import Bnb4BitLayer, BnbInt8Layer
 from loragraft.layers.fp8 import CastLayer, ScaledLayer
 from loragraft.layers.gguf import GGUFLayer
@@ -14,11 +13,12 @@ from loragraft.layers.gptqmodel import AWQLayer, GPTQLayer
 from loragraft.layers.higgs import HiggsLayer
 from loragraft.layers.nunchaku import NUNCHAKU_FLAVOURS, NUNCHAKU_KINDS
 from loragraft.layers.plain import PlainLayer
+from loragraft.layers.probed import FakeQuantizedLayer, ProbedLayer
 from loragraft.layers.quanto import QuantoLayer
 from loragraft.layers.sdnq.layer import SDNQLayer
 from loragraft.layers.torchao import TorchAOLayer
 from loragraft.layers.transposed import TransposedLayer
-from loragraft.layers.unknown import FakeQuantizedLayer, UnknownLayer
+from loragraft.routes.layer import Layer, Location
 
 KINDS: tuple[type[Layer], ...] = (
     SDNQLayer,
@@ -36,9 +36,14 @@ KINDS: tuple[type[Layer], ...] = (
     FakeQuantizedLayer,
     PlainLayer,
     TransposedLayer,
-    UnknownLayer,
+    ProbedLayer,
 )
 """The first match wins. Most quantized layers subclass a torch layer, so the plain one comes late."""
 
-FLAVOURS: tuple[Callable[[nn.Module, Location, list[Layer]], Sequence[Layer]], ...] = (*NUNCHAKU_FLAVOURS,)
-"""Each is given a component, its spot and the layers found in it, and returns the layers as they really are."""
+REVISERS: tuple[Callable[[nn.Module, Location, list[Layer]], Sequence[Layer]], ...] = (*NUNCHAKU_FLAVOURS,)
+"""For what no single module shows, such as weights inside a compiled block or layers that were renamed.
+
+Each is given a component, its location and the layers that `KINDS` found in it, and returns the corrected list.
+"""
+FLAVOURS = REVISERS
+"""Deprecated."""

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from loragraft.layers.base import COMPUTE_DTYPES, Layer, Location
 from loragraft.routes.base import Route
 from loragraft.routes.branch import Branch
+from loragraft.routes.layer import COMPUTE_DTYPES, Layer, Location
 from loragraft.routes.override import Override
 
 STOCK = (
@@ -95,8 +95,7 @@ class ParameterLayer(PlainLayer):
     def takes_bias(self) -> bool:
         return self.parameter == "weight" and "bias" in self.module._parameters
 
-    @property
-    def tap(self) -> None:
+    def input_view(self) -> None:
         return None
 
     @property

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from loragraft.errors import AdapterError
-from loragraft.layers.base import Layer
 from loragraft.routes.intercept import bare_forward, paused
+from loragraft.routes.layer import Layer
 
 ROWS = 1024
 """Of the identity, in one forward."""

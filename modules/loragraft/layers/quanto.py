@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loragraft.layers import offload
-from loragraft.layers.base import Layer, class_names
-from loragraft.layers.packed import comes_from, plain_tensors
+from loragraft.layers.subclasses import class_names, comes_from, plain_tensors
+from loragraft.routes import offload
+from loragraft.routes.layer import Layer
 
 PORTABLE = {"WeightQBitsTensor": "weight_qbits_tensor", "WeightQBytesTensor": "weight_qbytes_tensor"}
 """On a GPU a weight becomes a subclass that is packed for one kernel. This method of it gives the base class back."""

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loragraft.layers import offload
-from loragraft.layers.base import Layer
-from loragraft.layers.packed import comes_from, plain_tensors
 from loragraft.layers.plain import STOCK
 from loragraft.layers.probe import probed_weight
+from loragraft.layers.subclasses import comes_from, plain_tensors
+from loragraft.routes import offload
+from loragraft.routes.layer import Layer
 
 
 class TorchAOLayer(Layer):

@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from loragraft.layers.base import Layer, class_names
 from loragraft.layers.plain import is_float
+from loragraft.layers.subclasses import class_names
+from loragraft.routes.layer import Layer
 
 
 class TransposedLayer(Layer):

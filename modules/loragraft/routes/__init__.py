@@ -1,1 +1,1 @@
-"""How a layer carries terms: beside it (branch), in its own channel (fold), or in one kernel (fused)."""
+"""The `Layer` and `Route` protocols, and what carries terms on any layer: interception, the branch, the stack."""

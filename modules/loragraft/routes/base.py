@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Protocol
 from loragraft.deltas import Term
 
 if TYPE_CHECKING:
-    from loragraft.layers.base import Layer
+    from loragraft.routes.layer import Layer
     from loragraft.routes.stack import Stack
 
 

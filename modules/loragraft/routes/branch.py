@@ -11,11 +11,11 @@ from torch.nn import functional
 
 from loragraft.deltas import Diagonal, LowRank, Relative, Term
 from loragraft.routes.base import Mount, Route
-from loragraft.routes.intercept import Intercepting, Interceptor
+from loragraft.routes.intercept import Interceptor, InterceptorMount
 from loragraft.routes.stack import DeviceStack, Stack, StackLoader
 
 if TYPE_CHECKING:
-    from loragraft.layers.base import Layer
+    from loragraft.routes.layer import Layer
 
 PASS_COST = 0.07
 """One more pass over a layer's activations, as a share of its time; measured on FLUX.1-size linears."""
@@ -41,7 +41,7 @@ class Branch(Route):
     def build(self, layer: Layer, stack: Stack) -> Mount:
         kinds = {"linear": LinearBranch, "conv": ConvBranch, "conv_transpose": TransposedConvBranch}
         loader = StackLoader(stack, layer.device, layer.dtype)
-        return Intercepting(layer.module, kinds.get(layer.op, EmbeddingBranch)(layer, loader, stack))
+        return InterceptorMount(layer.module, kinds.get(layer.op, EmbeddingBranch)(layer, loader, stack))
 
 
 def _can_wrap(layer: Layer, term: Relative) -> bool:

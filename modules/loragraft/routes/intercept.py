@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
+from enum import IntEnum
 from functools import cache, partial
 from types import MethodType, SimpleNamespace
 from typing import Any
@@ -20,22 +21,42 @@ from torch import nn
 
 from loragraft.routes.base import Mount
 
-Place = tuple[dict[str, Any], str]
+Slot = tuple[dict[str, Any], str]
+"""A dict that holds a module's forward, and the key."""
+
+
+class Stage(IntEnum):
+    """The order of a module's interceptors, from the outermost in."""
+
+    RESHAPE = -1
+    """Changes the input's width. Capture runs further in, since it knows the layer by its own width."""
+    OBSERVE = 0
+    PREPARE = 1
+    """Alters the input or the parameters."""
+    ADD = 2
+    REPLACE = 3
+    """May run in place of the module's forward."""
 
 
 class Interceptor:
-    """Stands around a module's forward. It holds no reference to the module, and must be traceable."""
+    """Code that a route or the capture runs around a module's forward.
 
-    depth = 2
-    """Lower runs further out: 0 watches, 1 alters the input or parameters, 2 adds, 3 replaces the forward."""
+    It holds no reference to the module, and `torch.compile` must be able to trace it.
+    """
+
+    stage = Stage.ADD
+
+    def __init_subclass__(cls) -> None:
+        if "depth" in vars(cls):  # the deprecated spelling
+            cls.stage = Stage(vars(cls)["depth"])
 
     def __call__(self, call: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
         """`call(*args, **kwargs)` runs what is further in."""
         raise NotImplementedError
 
 
-class Intercepting(Mount):
-    """A mount that is one interceptor."""
+class InterceptorMount(Mount):
+    """The mount of most routes: it puts one interceptor on one module."""
 
     def __init__(self, module: nn.Module, interceptor: Interceptor) -> None:
         self._module = weakref.ref(module)
@@ -50,17 +71,25 @@ class Intercepting(Mount):
             release(module, self._interceptor)
 
 
-class _Link:
-    """One wrapping of a forward. `foreign` is what it wraps, if that is not the module's own forward."""
+Intercepting = InterceptorMount
+"""Deprecated."""
+
+
+class _Wrapper:
+    """What stands in for a module's forward and runs its `chain` of interceptors.
+
+    `foreign` is what it wraps, if that is someone else's function and not the module's own forward.
+    """
 
     def __init__(self, module: nn.Module, foreign: Callable[..., Any] | None) -> None:
         self.module, self.foreign = module, foreign
         self.chain: tuple[Interceptor, ...] = ()
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> _Link:
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Wrapper:
         """A copy of a model draws as the model does, so it keeps the adapters. It doesn't feed the capture."""
-        twin = _Link(deepcopy(self.module, memo), deepcopy(self.foreign, memo))
-        twin.chain = tuple(deepcopy(interceptor, memo) for interceptor in self.chain if interceptor.depth != 0)
+        twin = _Wrapper(deepcopy(self.module, memo), deepcopy(self.foreign, memo))
+        kept = [interceptor for interceptor in self.chain if interceptor.stage != Stage.OBSERVE]
+        twin.chain = tuple(deepcopy(kept, memo))
         return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -69,73 +98,74 @@ class _Link:
         return SimpleNamespace, (), {"forward": forward}
 
 
-_made: weakref.WeakKeyDictionary[nn.Module, list[weakref.ref[_Link]]] = weakref.WeakKeyDictionary()
-"""Finds a link again after someone else's wrapper has buried it. Emptied, it only passes calls through."""
+_wrappers: weakref.WeakKeyDictionary[nn.Module, list[weakref.ref[_Wrapper]]] = weakref.WeakKeyDictionary()
+"""Every wrapper of a module, to find ours under someone else's. That one can't be taken off, so it is emptied."""
 
 
 def intercept(module: nn.Module, interceptor: Interceptor) -> None:
-    link = _link(module) or _wrap(module)
-    others = [other for other in link.chain if other is not interceptor]
-    link.chain = tuple(sorted([*others, interceptor], key=lambda each: each.depth))
+    wrapper = _reachable_wrapper(module) or _wrap(module)
+    others = [other for other in wrapper.chain if other is not interceptor]
+    wrapper.chain = tuple(sorted([*others, interceptor], key=lambda each: each.stage))
 
 
 def release(module: nn.Module, interceptor: Interceptor) -> None:
     """Take one interceptor off. After the last, no trace is left."""
-    if (link := _outside(module)) is not None and link.foreign is None and link.chain == (interceptor,):
-        link.chain = ()  # the usual case, which a capture meets for each layer again and again
+    wrapper = _outermost_wrapper(module)
+    if wrapper is not None and wrapper.foreign is None and wrapper.chain == (interceptor,):
+        wrapper.chain = ()  # the usual case, which a capture meets for each layer again and again
         del vars(module)["forward"]
         return
-    for link in _links(module):
-        link.chain = tuple(other for other in link.chain if other is not interceptor)
-    for holder, key in _ours(module):
-        link = holder[key].__self__
-        if link.chain:
+    for wrapper in _all_wrappers(module):
+        wrapper.chain = tuple(other for other in wrapper.chain if other is not interceptor)
+    for holder, key in _slots_with_wrapper(module):
+        wrapper = holder[key].__self__
+        if wrapper.chain:
             continue
-        if link.foreign is None and holder is vars(module) and key == "forward":
+        if wrapper.foreign is None and holder is vars(module) and key == "forward":
             del holder[key]
         else:
-            holder[key] = MethodType(type(module).forward, module) if link.foreign is None else link.foreign
+            holder[key] = MethodType(type(module).forward, module) if wrapper.foreign is None else wrapper.foreign
 
 
 def interceptors(module: nn.Module) -> tuple[Interceptor, ...]:
-    return tuple(interceptor for link in _links(module) for interceptor in link.chain)
+    return tuple(interceptor for wrapper in _all_wrappers(module) for interceptor in wrapper.chain)
 
 
 def has_foreign_forward(module: nn.Module) -> bool:
     """For a route that would replace the forward: whether it is someone else's, which must still run."""
-    return _foreign(module) is not None
+    return _foreign_forward(module) is not None
 
 
 @contextmanager
 def paused(module: nn.Module) -> Iterator[None]:
     """Within it, no interceptor runs on the module or below it."""
-    chains = [(link, link.chain) for each in module.modules() for link in _links(each)]
+    chains = [(wrapper, wrapper.chain) for each in module.modules() for wrapper in _all_wrappers(each)]
     try:
-        for link, _ in chains:
-            link.chain = ()
+        for wrapper, _ in chains:
+            wrapper.chain = ()
         yield
     finally:
-        for link, chain in chains:
-            link.chain = chain
+        for wrapper, chain in chains:
+            wrapper.chain = chain
 
 
 def bare_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """The module's forward with no adapter, hook or offload around it."""
-    foreign = _foreign(module)
+    foreign = _foreign_forward(module)
     return type(module).forward(module, *args, **kwargs) if foreign is None else foreign(*args, **kwargs)
 
 
 @cache
 def _forward_like(own: Callable[..., Any]) -> Callable[..., Any]:
-    """A link's method, with the signature of a module's own forward for those who inspect it.
+    """A wrapper's method, with the signature of a module's own forward for those who inspect it.
 
     A method, because `torch.compile` guards one by its code. A partial it guards by identity: one graph per block.
     """
 
-    def forward(link: _Link, /, *args: Any, **kwargs: Any) -> Any:
-        module = link.module
-        call = partial(type(module).forward, module) if link.foreign is None else link.foreign
-        for interceptor in link.chain[::-1]:
+    def forward(wrapper: _Wrapper, /, *args: Any, **kwargs: Any) -> Any:
+        module = wrapper.module
+        call = partial(type(module).forward, module) if wrapper.foreign is None else wrapper.foreign
+        for interceptor in wrapper.chain[::-1]:
             call = partial(interceptor.__call__, call, module)
         if not args and "input" in kwargs:  # torch's layers can be called so; interceptors take the input by position
             args = (kwargs.pop("input"),)
@@ -145,54 +175,58 @@ def _forward_like(own: Callable[..., Any]) -> Callable[..., Any]:
     return forward
 
 
-def _wrap(module: nn.Module) -> _Link:
-    link = _Link(module, _foreign(module))
-    wrapper = MethodType(_forward_like(type(module).forward), link)
-    _made[module] = [*(each for each in _made.get(module, ()) if each() is not None), weakref.ref(link)]
-    for holder, key in _own(module) or [_outermost(module)]:
-        holder[key] = wrapper
-    return link
+def _wrap(module: nn.Module) -> _Wrapper:
+    wrapper = _Wrapper(module, _foreign_forward(module))
+    method = MethodType(_forward_like(type(module).forward), wrapper)
+    _wrappers[module] = [*(each for each in _wrappers.get(module, ()) if each() is not None), weakref.ref(wrapper)]
+    for holder, key in _slots_with_own_forward(module) or [_outermost_slot(module)]:
+        holder[key] = method
+    return wrapper
 
 
-def _places(module: nn.Module) -> list[Place]:
-    """Every place that keeps a forward of this module: the module, accelerate, diffusers' hooks."""
+def _slots(module: nn.Module) -> list[Slot]:
+    """Every slot that keeps a forward of this module: the module, accelerate, diffusers' hooks."""
     if "forward" not in (state := vars(module)):
         return []
     holders = [state, *(vars(each) for each in getattr(state.get("_diffusers_hook"), "_fn_refs", ()))]
     return [(each, key) for each in holders for key in ("forward", "_old_forward", "original_forward") if key in each]
 
 
-def _own(module: nn.Module) -> list[Place]:
+def _slots_with_own_forward(module: nn.Module) -> list[Slot]:
     own = type(module).forward
-    return [(holder, key) for holder, key in _places(module) if getattr(holder[key], "__func__", None) is own]
+    return [(holder, key) for holder, key in _slots(module) if getattr(holder[key], "__func__", None) is own]
 
 
-def _ours(module: nn.Module) -> list[Place]:
-    return [(holder, key) for holder, key in _places(module) if type(getattr(holder[key], "__self__", None)) is _Link]
+def _slots_with_wrapper(module: nn.Module) -> list[Slot]:
+    return [(holder, key) for holder, key in _slots(module) if _wrapper_of(holder[key]) is not None]
 
 
-def _outermost(module: nn.Module) -> Place:
+def _outermost_slot(module: nn.Module) -> Slot:
     return vars(module), "_old_forward" if "_old_forward" in vars(module) else "forward"
 
 
-def _outside(module: nn.Module) -> _Link | None:
-    """Our link, if nobody has wrapped it."""
-    link = getattr(vars(module).get("forward"), "__self__", None)
-    return link if type(link) is _Link else None
+def _outermost_wrapper(module: nn.Module) -> _Wrapper | None:
+    """Our wrapper, if nobody has wrapped it."""
+    return _wrapper_of(vars(module).get("forward"))
 
 
-def _link(module: nn.Module) -> _Link | None:
-    return _outside(module) or next((holder[key].__self__ for holder, key in _ours(module)), None)
+def _wrapper_of(forward: object) -> _Wrapper | None:
+    owner = getattr(forward, "__self__", None)
+    return owner if type(owner) is _Wrapper else None
 
 
-def _links(module: nn.Module) -> list[_Link]:
-    found = [_link(module), *(reference() for reference in _made.get(module, ()))]
-    return [link for link in dict.fromkeys(found) if link is not None]
+def _reachable_wrapper(module: nn.Module) -> _Wrapper | None:
+    return _outermost_wrapper(module) or next(filter(None, (_wrapper_of(d[key]) for d, key in _slots(module))), None)
 
 
-def _foreign(module: nn.Module) -> Callable[..., Any] | None:
+def _all_wrappers(module: nn.Module) -> list[_Wrapper]:
+    found = [_reachable_wrapper(module), *(reference() for reference in _wrappers.get(module, ()))]
+    return [wrapper for wrapper in dict.fromkeys(found) if wrapper is not None]
+
+
+def _foreign_forward(module: nn.Module) -> Callable[..., Any] | None:
     """Someone else's forward, where one stands in for the module's own."""
-    if (link := _link(module)) is not None:
-        return link.foreign
-    holder, key = _outermost(module)
-    return None if _own(module) else holder.get(key)
+    if (wrapper := _reachable_wrapper(module)) is not None:
+        return wrapper.foreign
+    holder, key = _outermost_slot(module)
+    return None if _slots_with_own_forward(module) else holder.get(key)

@@ -14,11 +14,11 @@ from torch import Tensor
 from loragraft.deltas import Relative, Term
 from loragraft.routes.base import Mount, Route
 from loragraft.routes.branch import summed
-from loragraft.routes.intercept import Intercepting, Interceptor
+from loragraft.routes.intercept import Interceptor, InterceptorMount, Stage
 from loragraft.routes.stack import Stack, StackLoader
 
 if TYPE_CHECKING:
-    from loragraft.layers.base import Layer
+    from loragraft.routes.layer import Layer
 
 
 class Override(Route):
@@ -33,11 +33,11 @@ class Override(Route):
         return None if any(isinstance(term, Relative) for term in terms) else 0.0
 
     def build(self, layer: Layer, stack: Stack) -> Mount:
-        return Intercepting(layer.caller, _Swap(self, StackLoader(stack, layer.device, torch.float32)))
+        return InterceptorMount(layer.caller, _Swap(self, StackLoader(stack, layer.device, torch.float32)))
 
 
 class _Swap(Interceptor):
-    depth = 1
+    stage = Stage.PREPARE
 
     def __init__(self, route: Override, loader: StackLoader) -> None:
         self.route, self.loader = route, loader

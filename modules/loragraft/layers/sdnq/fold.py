@@ -18,11 +18,11 @@ from torch import Tensor
 from loragraft.deltas import LowRank, Term
 from loragraft.routes.base import Mount, Route
 from loragraft.routes.branch import PASS_COST, writable
-from loragraft.routes.intercept import Intercepting, Interceptor
+from loragraft.routes.intercept import Interceptor, InterceptorMount, Stage
 from loragraft.routes.stack import DeviceStack, Stack, StackLoader
 
 if TYPE_CHECKING:
-    from loragraft.layers.base import Layer
+    from loragraft.routes.layer import Layer
 
 
 class Channel(Route):
@@ -41,7 +41,7 @@ class Channel(Route):
         dequantizer = layer.module.sdnq_dequantizer
         prepare = partial(_rotated, dequantizer.hadamard_group_size) if dequantizer.use_hadamard else None
         loader = StackLoader(stack, layer.device, layer.dtype, prepare)
-        return Intercepting(layer.module, _Fold(loader, points=len(layer.shape) - 2))
+        return InterceptorMount(layer.module, _Fold(loader, points=len(layer.shape) - 2))
 
 
 def rotate(rows: Tensor, size: int) -> Tensor:
@@ -70,7 +70,7 @@ class _Folded:
 
 
 class _Fold(Interceptor):
-    depth = 3
+    stage = Stage.REPLACE
 
     def __init__(self, loader: StackLoader, points: int) -> None:
         self.loader, self.points = loader, points

@@ -15,17 +15,18 @@ from loragraft.deltas import Hadamard
 from loragraft.kernels import launch
 from loragraft.kernels.estimates import cheaper_beside, hadamards_beside
 from loragraft.kernels.packing import Kind, PackedStack
-from loragraft.layers.base import Layer
 from loragraft.layers.sdnq import layouts
 from loragraft.layers.sdnq.layer import CODES
 from loragraft.routes.branch import LinearBranch
+from loragraft.routes.intercept import Stage
+from loragraft.routes.layer import Layer
 from loragraft.routes.stack import Stack, StackLoader
 
 
 class FusedLinear(LinearBranch):
     """A host may move, cast or reconfigure the layer after the request. If the kernels no longer fit, it branches."""
 
-    depth = 3
+    stage = Stage.REPLACE
 
     def __init__(self, layer: Layer, loader: StackLoader, stack: Stack) -> None:
         super().__init__(layer, loader, stack)

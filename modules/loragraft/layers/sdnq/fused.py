@@ -16,11 +16,11 @@ from loragraft.kernels.packing import kind_of, pack
 from loragraft.layers.sdnq import layouts
 from loragraft.routes.base import Mount, Route
 from loragraft.routes.branch import PASS_COST
-from loragraft.routes.intercept import Intercepting, has_foreign_forward
+from loragraft.routes.intercept import InterceptorMount, has_foreign_forward
 from loragraft.routes.stack import Stack, StackLoader, padded_rank
 
 if TYPE_CHECKING:
-    from loragraft.layers.base import Layer
+    from loragraft.routes.layer import Layer
 
 
 class Fused(Route):
@@ -55,7 +55,7 @@ class Fused(Route):
     def build(self, layer: Layer, stack: Stack) -> Mount:
         from loragraft.layers.sdnq.forward import FusedLinear
 
-        return Intercepting(
+        return InterceptorMount(
             layer.module, FusedLinear(layer, StackLoader(stack, layer.device, layer.dtype, pack), stack)
         )
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loragraft.layers.base import Layer
 from loragraft.layers.sdnq.fold import Channel, rotate
 from loragraft.layers.sdnq.fused import Fused
 from loragraft.routes.base import Route
 from loragraft.routes.branch import Branch
+from loragraft.routes.layer import Layer
 
 CODES = ("weight", "scale", "zero_point", "scale_2", "scale_zero_point", "zero_point_scale", "zero_point_2")
 """What the dequantizer takes besides the channel; 0.2.3 has the first three only."""

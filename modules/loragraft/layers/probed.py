@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loragraft.layers import offload
-from loragraft.layers.base import COMPUTE_DTYPES, Layer
-from loragraft.layers.packed import plain_tensors
 from loragraft.layers.plain import is_float
 from loragraft.layers.probe import probed_bias, probed_weight
+from loragraft.layers.subclasses import plain_tensors
+from loragraft.routes import offload
+from loragraft.routes.layer import COMPUTE_DTYPES, Layer
 
 FAKE_QUANTIZERS = ("weight_quantizer", "weight_fake_quantizer", "weight_fake_quant")
 """NVIDIA ModelOpt's, torchao's and torch's names for the child that does it."""
 
 
-class UnknownLayer(Layer):
+class ProbedLayer(Layer):
     kind = "unknown"
 
     @classmethod
@@ -50,7 +50,7 @@ class UnknownLayer(Layer):
         return sorted((plain for tensor in held for plain in plain_tensors(tensor)), key=Tensor.numel)[-1:]
 
 
-class FakeQuantizedLayer(UnknownLayer):
+class FakeQuantizedLayer(ProbedLayer):
     """A float linear that quantizes its weight on each call. A change to that weight would be rounded with it."""
 
     quantized = True

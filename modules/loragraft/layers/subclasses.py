@@ -1,4 +1,4 @@
-"""Seeing through the tensor subclasses in which quantizers keep their codes."""
+"""Recognising quantizers' classes without importing them, and seeing through their tensor subclasses."""
 
 from __future__ import annotations
 
@@ -22,3 +22,8 @@ def plain_tensors(tensor: Any) -> list[Tensor]:
 def comes_from(value: object, package: str) -> bool:
     """Whether its class, or a base of it, is that package's."""
     return any(base.__module__.startswith(f"{package}.") for base in type(value).__mro__)
+
+
+def class_names(value: object) -> set[str]:
+    """The names along a class's MRO, for recognising it without importing it."""
+    return {base.__name__ for base in type(value).__mro__}

@@ -1,0 +1,202 @@
+"""The `Layer` protocol: what routes, hosting and calibration may ask of a layer, whatever quantized it."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from loragraft.deltas import Index
+from loragraft.routes import offload
+from loragraft.routes.base import Mount, Route
+from loragraft.routes.branch import Branch
+
+COMPUTE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+@dataclass(frozen=True, eq=False)
+class Location:
+    """Where a module is. `lineage` is the module, then its ancestors up to the component, all held weakly.
+
+    `device` is where the host says the model runs, if it knows better than the weights do.
+    """
+
+    component: str
+    name: str
+    lineage: tuple[weakref.ref[nn.Module], ...]
+    device: torch.device | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """A weight that files name, or a cut of it, as held by a layer: layer[rows] = weight[span, cols].
+
+    `shape` is the whole named weight's. It is cut one way at most; if by columns, the first layer takes its bias.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    rows: Index = None
+    cols: slice | None = None
+    span: slice | None = None
+
+    @property
+    def cut(self) -> slice | None:
+        return self.span or self.cols
+
+
+def first_argument(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return args[0] if args else next(iter(kwargs.values()), None)
+
+
+@dataclass(frozen=True, eq=False)
+class InputView:
+    """Where calibration can see a layer's input. A fused layer's own forward may never be given it.
+
+    module: whose forward is watched. Calibration keeps only the two functions, so they must hold it weakly.
+    pick: takes that forward's (args, kwargs) to a (..., channels) tensor; anything else is passed over.
+    derive: takes some rows of it, (n, channels), to the layer's input for those rows.
+    """
+
+    module: nn.Module
+    pick: Callable[[tuple[Any, ...], dict[str, Any]], Any] = first_argument
+    derive: Callable[[Tensor], Tensor] | None = None
+
+
+class Layer(ABC):
+    """One weight of the model, as routes, hosting and calibration see it.
+
+    Each quantizer has a subclass in `layers/`, which implements `matches` and `dequantize` and overrides what differs.
+    It holds its module weakly, so it must not keep the module's tensors either.
+    """
+
+    kind: ClassVar[str]
+    quantized: ClassVar[bool] = True
+    refusal = "it offers no way in"
+    """Why it has no routes, if it has none."""
+    offload_mount: Callable[[], Mount] | None = None
+    """Makes a mount that must be on whenever anything of ours is on this layer, such as one that steers offloading."""
+    input_note: str | None = None
+    """For the report: how `input_view` arrives at the layer's input, where it can't see that directly."""
+
+    def __init__(self, location: Location) -> None:
+        self.location = location
+        self.component, self.name = location.component, location.name
+        self.op, self.shape = self.describe()
+        self.size = (self.shape[0], math.prod(self.shape[1:]))
+
+    @classmethod
+    @abstractmethod
+    def matches(cls, module: Any) -> bool:
+        """Whether the module is of this kind. It imports no quantizer."""
+
+    @abstractmethod
+    def dequantize(self) -> Tensor:
+        """The base weight in its logical order, with no adapter in it. The module's tensors are resident."""
+
+    def describe(self) -> tuple[str, tuple[int, ...]]:
+        """The operation and the logical weight's shape. A quantized `weight` has neither."""
+        module = self.module
+        if isinstance(module, nn.modules.conv._ConvNd):
+            wide, narrow = module.out_channels, module.in_channels
+            if module.transposed:
+                return "conv_transpose", (narrow, wide // module.groups, *module.kernel_size)
+            return "conv", (wide, narrow // module.groups, *module.kernel_size)
+        if isinstance(module, nn.Embedding):
+            return "embedding", (module.num_embeddings, module.embedding_dim)
+        return "linear", (module.out_features, module.in_features)
+
+    @property
+    def key(self) -> str:
+        return f"{self.component}.{self.name}" if self.component else self.name
+
+    @property
+    def lineage(self) -> list[Any]:
+        modules = [reference() for reference in self.location.lineage]
+        if modules[0] is None:
+            raise RuntimeError(f"{self.key} has been unloaded")
+        return [module for module in modules if module is not None]
+
+    @property
+    def module(self) -> Any:
+        module = self.location.lineage[0]()
+        return self.lineage[0] if module is None else module
+
+    @property
+    def caller(self) -> Any:
+        """The module whose forward uses this weight."""
+        return self.module
+
+    def input_view(self) -> InputView | None:
+        """Where calibration can see this layer's input, or None if that is nowhere."""
+        return None if self.tap is None else InputView(self.module)
+
+    @property
+    def tap(self) -> nn.Module | None:
+        """Deprecated: override `input_view`."""
+        return self.module
+
+    def estimated_input_rms(self) -> Tensor | None:
+        """An (in,) guess at the input's RMS from the stored tensors, which weights a compression until calibration."""
+        return None
+
+    @property
+    def parts(self) -> Sequence[Part]:
+        """The names under which files address it."""
+        return (Part(self.name, self.shape),)
+
+    @property
+    def routes(self) -> Sequence[Route]:
+        return (Branch(),)
+
+    @property
+    def takes_bias(self) -> bool:
+        return self.op != "embedding"
+
+    @property
+    def device(self) -> torch.device:
+        """Where it runs, which need not be where it rests."""
+        device = self.location.device or offload.execution_device(self.lineage)
+        if device is not None:
+            return device
+        tensors = chain(self.module._parameters.values(), self.module._buffers.values())
+        return next((tensor.device for tensor in tensors if tensor is not None), torch.device("cpu"))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """What it probably computes in. Routes follow the input if that turns out otherwise."""
+        nearby = (parameter for module in self.lineage for parameter in module.parameters())
+        return next((parameter.dtype for parameter in nearby if parameter.dtype in COMPUTE_DTYPES), torch.float32)
+
+    def weight(self) -> Tensor:
+        """The base weight: float32, of `size`, on `device`. Read only."""
+        device = self.device
+        if device.type == "meta":
+            return torch.empty(self.size, device=device)
+        with offload.resident(self.lineage):
+            return self.dequantize().detach().to(device).float().reshape(self.size)
+
+    def bias(self) -> Tensor | None:
+        """The bias that the forward really adds: float32, on `device`."""
+        with offload.resident(self.lineage):
+            bias = getattr(self.module, "bias", None)
+            return bias.detach().to(self.device, torch.float32, copy=True) if isinstance(bias, Tensor) else None
+
+    def identity(self) -> Sequence[Tensor]:
+        """Stored tensors that tell this checkpoint from others, and that neither running nor hosting changes.
+
+        Sample them within `offload.resident` if the model may be offloaded to disk.
+        """
+        tensor = offload.stored(self.module, "weight")
+        return (tensor,) if isinstance(tensor, Tensor) else ()
+
+    @staticmethod
+    def _tensors(module: nn.Module) -> list[Tensor]:
+        return [tensor for tensor in (*module._parameters.values(), *module._buffers.values()) if tensor is not None]

@@ -1,0 +1,70 @@
+"""Finding a layer's device and weights while accelerate or diffusers keep them elsewhere."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def execution_device(lineage: Sequence[nn.Module]) -> torch.device | None:
+    """Where the nearest offload hook runs a module. `lineage` is the module, then its ancestors."""
+    for module in lineage:
+        if "_hf_hook" not in (state := vars(module)) and "_diffusers_hook" not in state:
+            continue
+        for hook in accelerate_hooks(module):
+            if (device := getattr(hook, "execution_device", None)) is not None:
+                return torch.device(device)
+        if (group := offload_group(module)) is not None:
+            return torch.device(group.onload_device)
+    return None
+
+
+def stored(module: nn.Module, name: str) -> Tensor | None:
+    """A parameter's or buffer's values, without moving anything. Sequential offload leaves only meta tensors."""
+    tensor = getattr(module, name, None)
+    if isinstance(tensor, Tensor) and tensor.is_meta:
+        for hook in accelerate_hooks(module):
+            if getattr(hook, "weights_map", None) is not None:
+                return hook.weights_map[name]
+    return tensor
+
+
+@contextmanager
+def resident(lineage: Sequence[nn.Module]) -> Iterator[None]:
+    """Within it, the module's own tensors hold their values, as they do during its forward."""
+    with ExitStack() as undo:
+        for module in lineage:
+            for hook in accelerate_hooks(module):
+                if getattr(hook, "offload", False) is True and (module is lineage[0] or hook.place_submodules):
+                    hook.pre_forward(module)
+                    undo.callback(hook.post_forward, module, None)
+        if on_disk(lineage):
+            group = _nearest_group(lineage)
+            group.onload_()
+            undo.callback(group.offload_)
+            if group.stream is not None:  # it copies on a stream of its own, and doesn't wait
+                group.stream.synchronize()
+        yield
+
+
+def on_disk(lineage: Sequence[nn.Module]) -> bool:
+    """Group offloading to disk leaves uninitialised memory in resting weights."""
+    return getattr(_nearest_group(lineage), "offload_to_disk_path", None) is not None
+
+
+def _nearest_group(lineage: Sequence[nn.Module]) -> Any:
+    return next(filter(None, map(offload_group, lineage)), None)
+
+
+def accelerate_hooks(module: nn.Module) -> Sequence[Any]:
+    hook = vars(module).get("_hf_hook")
+    return () if hook is None else getattr(hook, "hooks", (hook,))
+
+
+def offload_group(module: nn.Module) -> Any:
+    hooks = getattr(vars(module).get("_diffusers_hook"), "hooks", {})
+    return getattr(hooks.get("group_offloading"), "group", None)
