@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from loragraft.errors import AdapterError
+from loragraft.host import DiffusersHost
 from loragraft.settings import Settings, Use
 
 if TYPE_CHECKING:
@@ -19,4 +20,4 @@ def attach(model: Any, settings: Settings | None = None) -> "Graft":
     """
     from loragraft.graft import Graft  # late, so that `import loragraft` doesn't load torch
 
-    return Graft(model, settings or Settings())
+    return Graft(DiffusersHost(model), settings or Settings())

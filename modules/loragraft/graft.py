@@ -1,4 +1,4 @@
-"""The Graft: a model that hosts adapters."""
+"""The graft: a model that hosts adapters. `Graft` is the public facade, and `ShellGraft` adds what shells need."""
 
 from __future__ import annotations
 
@@ -7,23 +7,25 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
 from loragraft.calibration import Calibration, Calibrator
-from loragraft.hosting.cache import Cache
-from loragraft.hosting.layout import lay_out
-from loragraft.hosting.mounting import Mounted
-from loragraft.hosting.prepare import Prepared, outline, prepare
+from loragraft.calibration.status import Status
+from loragraft.host import Host, is_text_encoder
+from loragraft.hosting.mounting import MountedRequest
+from loragraft.hosting.plan import RequestPlan, plan_request
+from loragraft.hosting.prepare import AdapterCache, PreparedAdapter, prepare_from_header
 from loragraft.hosting.request import RequestedAdapter, parse, unmatched
-from loragraft.hosting.standing import Standing, rows_of, slots_of
-from loragraft.layers.discovery import Model, components_of
+from loragraft.layers.discovery import Model
 from loragraft.report import Progress, Report
 from loragraft.settings import Settings, Use
+from loragraft.solver.precision import no_autocast
 
 log = logging.getLogger("loragraft")
 
@@ -33,23 +35,44 @@ _grafts: weakref.WeakKeyDictionary[nn.Module, Graft] = weakref.WeakKeyDictionary
 """By denoiser. It keeps a graft alive, and capturing, for as long as its model lives."""
 
 
-class Graft:
-    """Made by `loragraft.attach`. It holds the model weakly, and lets go of everything when the model is freed.
+@dataclass(frozen=True, eq=False)
+class PreparedRequest:
+    """A request that is read, compressed and planned for `model`. A shell may keep it, and mount it many times.
 
-    `device` is for a host that offloads in a way of its own, and knows where the model runs.
+    It holds no memory on the device, and keeps no module alive.
     """
 
-    def __init__(self, model: Any, settings: Settings, device: torch.device | None = None) -> None:
-        roots = components_of(model)
-        self._owner = weakref.ref(model)
+    model: Model
+    entries: Sequence[RequestedAdapter]
+    strengths: Sequence[float]
+    plan: RequestPlan
+    warnings: Sequence[str]
+
+    def report(self) -> Report:
+        plan = self.plan
+        files = [adapter.outcome(entry.label) for entry, adapter in zip(self.entries, plan.adapters, strict=True)]
+        calibration = None if plan.calibration is None else plan.calibration.id
+        return Report(plan.layer_reports, self.strengths, files, self.warnings, calibration)
+
+
+class Graft:
+    """A model that hosts adapters, made by `loragraft.attach`.
+
+    It holds the model weakly, and lets go of everything when the model is freed.
+    Its attributes `model`, `calibrator` and `request` are internal: neither programs nor shells use them.
+    """
+
+    def __init__(self, host: Host, settings: Settings) -> None:
+        roots = host.components()
+        self._host = host
         self._settings = settings
         self._lock = threading.RLock()
-        self._cache = Cache()
-        self._standing = Standing()
+        self._cache = AdapterCache()
+        self._mounted = MountedRequest(RequestPlan())
         self._detached = False
         self.request: Sequence[RequestedAdapter] = ()
-        self.model = Model(roots, None if isinstance(model, nn.Module) else type(model).__name__, device)
-        self._claim(roots)
+        self.model = Model(roots, host)
+        self._register(roots)
         self.calibrator = Calibrator(self.model, settings)
 
     @property
@@ -66,44 +89,18 @@ class Graft:
 
     def apply(self, request: Mapping[Any, float | Use]) -> Report:
         """Replace the previous request with {path: strength}. After any error, the previous request still stands."""
-        return self._apply(request, lambda: self.calibrator.current())  # a new model brings a new calibrator
+        return self._apply(request, keep_calibration=False)
 
     def adjust(self, request: Mapping[Any, float | Use]) -> Report:
         """`apply` within a generation: it keeps the calibration of the last request, even if a newer one is ready."""
-        return self._apply(request, lambda: self._standing.calibration)
-
-    def _apply(self, request: Mapping[Any, float | Use], calibrated: Callable[[], Calibration | None]) -> Report:
-        started = time.perf_counter()
-        with self._working():
-            entries = parse(request)
-            calibration = calibrated()
-            prepared: list[Prepared] = []
-            try:
-                prepared.extend(self._prepared(entry, calibration) for entry in entries)
-            finally:
-                self._cache.trim(prepared)
-            pairs = list(zip(entries, prepared, strict=True))
-            strengths = [strength for entry, each in pairs for strength in entry.strengths(each.names)]
-            standing = self._stand(entries, prepared, strengths, calibration)
-            warnings = [notice for entry, each in pairs for notice in self._notices(entry, each)]
-            sources = [each.source(entry.label) for entry, each in pairs]
-            report = Report(standing.rows, strengths, sources, warnings, calibration.id if calibration else None)
-            if warnings and prepared != self._standing.prepared:
-                log.warning("%s", "; ".join(warnings))
-            self._swap(standing, entries, strengths)  # last, so that no error can follow the change
-            report.seconds = time.perf_counter() - started
-            return report
+        return self._apply(request, keep_calibration=True)
 
     def inspect(self, path: StrPath, use: float | Use = 1.0) -> Report:
         """What `apply` would do with a file, from its header. It changes nothing, and works on a meta-device model."""
         with self._working():
             (entry,) = parse({path: use})
-            sketch = outline(entry, self.model, self._settings)
-            strengths = entry.strengths(sketch.names)
-            loads = lay_out(slots_of([sketch], strengths), [entry.label], self._settings, None)
-            return Report(
-                rows_of(loads, [entry]), strengths, [sketch.source(entry.label)], self._notices(entry, sketch)
-            )
+            adapter = prepare_from_header(entry, self.model, self._settings)
+            return self._plan([entry], [adapter], None).report()
 
     @contextmanager
     def calibrating(self) -> Iterator[None]:
@@ -158,112 +155,153 @@ class Graft:
         with self._lock, torch.inference_mode(False), torch.no_grad():
             if self._detached:
                 return
-            self._swap(Standing(), (), ())
-            self._cache = Cache()
+            self._remove_adapters()
             self.calibrator.close()
-            self._disclaim()
+            self._unregister()
             self._detached = True
 
-    def _stand(
-        self,
-        entries: Sequence[RequestedAdapter],
-        prepared: Sequence[Prepared],
-        strengths: Sequence[float],
-        calibration: Calibration | None,
-    ) -> Standing:
-        """The request, ready to go on; the standing one itself if only its strengths differ."""
-        labels = [entry.label for entry in entries]
-        shape = labels, prepared, list(map(bool, strengths)), self._weighting(calibration)
-        if shape == self._standing.shape:
-            return self._standing
-        loads = lay_out(slots_of(prepared, strengths), labels, self._settings, calibration)
-        return Standing(shape, prepared, rows_of(loads, entries), Mounted(loads, strengths), calibration)
+    def _apply(self, request: Mapping[Any, float | Use], keep_calibration: bool) -> Report:
+        started = time.perf_counter()
+        with self._working():
+            report = self._mount(self._prepare(request, keep_calibration))
+            report.seconds = time.perf_counter() - started
+            return report
 
-    def _swap(self, new: Standing, entries: Sequence[RequestedAdapter], strengths: Sequence[float]) -> None:
-        old, before, old_strengths = self._standing, self.request, self._standing.mounted.strengths.values
+    def _prepare(self, request: Mapping[Any, float | Use], keep_calibration: bool) -> PreparedRequest:
+        entries = parse(request)
+        calibration = self._mounted.plan.calibration if keep_calibration else self.calibrator.current()
+        adapters = self._cache.prepare(entries, self.model, self._settings, calibration)
+        return self._plan(entries, adapters, calibration)
+
+    def _plan(
+        self, entries: Sequence[RequestedAdapter], adapters: Sequence[PreparedAdapter], calibration: Calibration | None
+    ) -> PreparedRequest:
+        pairs = list(zip(entries, adapters, strict=True))
+        strengths = [strength for entry, adapter in pairs for strength in entry.strengths(adapter.names)]
+        plan = plan_request(entries, adapters, strengths, self._settings, calibration, self._mounted.plan)
+        warnings = [warning for entry, adapter in pairs for warning in self._warnings(entry, adapter)]
+        return PreparedRequest(self.model, entries, strengths, plan, warnings)
+
+    def _mount(self, prepared: PreparedRequest) -> Report:
+        """If its plan is on already, only strengths change. A strength that reaches or leaves 0 makes a new plan."""
+        plan, mounted = prepared.plan, self._mounted
+        new = mounted if plan is mounted.plan else MountedRequest(plan, prepared.strengths)
+        report = prepared.report()
+        if prepared.warnings and plan.adapters != mounted.plan.adapters:
+            log.warning("%s", "; ".join(prepared.warnings))
+        self._swap(new, prepared.entries, prepared.strengths)  # last, so that no error can follow the change
+        return report
+
+    def _swap(self, new: MountedRequest, entries: Sequence[RequestedAdapter], strengths: Sequence[float]) -> None:
+        """The one place where the model changes: wholly, or not at all."""
+        old, old_entries, old_strengths = self._mounted, self.request, self._mounted.strengths.values
         try:
             if new is not old:
-                new.mounted.replace(old.mounted)
+                new.replace(old)
             elif strengths != old_strengths:
-                old.mounted.restrength(strengths)
-            self._standing, self.request = new, entries
+                old.set_strengths(strengths)
+            self._mounted, self.request = new, entries
         except BaseException:  # an interrupt too
             if new is not old:
-                old.mounted.replace(new.mounted)
+                old.replace(new)
             else:
-                old.mounted.restrength(old_strengths)
-            self._standing, self.request = old, before
+                old.set_strengths(old_strengths)
+            self._mounted, self.request = old, old_entries
             raise
 
-    def _weighting(self, calibration: Calibration | None) -> tuple[str, str] | None:
-        """All that a compression depends on, of the calibration."""
-        return None if calibration is None else (calibration.id, self._settings.calibration)
+    def _remove_adapters(self) -> None:
+        self._swap(MountedRequest(RequestPlan()), (), ())
+        self._cache = AdapterCache()
 
-    def _prepared(self, entry: RequestedAdapter, calibration: Calibration | None) -> Prepared:
-        settings, use = self._settings, entry.use
-        plan = settings.mode, settings.route, settings.rank, self.model.placement()
-        key = entry.stamp(), use.component, use.max_rank, plan
-        weighted = self._weighting(calibration)
-        if (prepared := self._cache.get(key, weighted)) is None:
-            prepared = prepare(entry, self.model, settings, calibration)
-            self._cache.put(key, weighted, prepared)
-        return prepared
-
-    def _notices(self, entry: RequestedAdapter, prepared: Prepared) -> list[str]:
-        said = list(prepared.warnings)
+    def _warnings(self, entry: RequestedAdapter, prepared: PreparedAdapter) -> list[str]:
+        warnings = list(prepared.warnings)
         if prepared.skipped:
             key, reason = prepared.skipped[0]
-            said.append(f"{len(prepared.skipped)} keys are not used, such as {key!r}: {reason}")
+            warnings.append(f"{len(prepared.skipped)} keys are not used, such as {key!r}: {reason}")
         if entry.use.blocks and (patterns := unmatched(self.model.names, tuple(entry.use.blocks))):
-            said.append(f"the model has no block {', '.join(map(repr, patterns))}")
-        return [f"{entry.path.name!r}: {text}" for text in said]
+            warnings.append(f"the model has no block {', '.join(map(repr, patterns))}")
+        return [f"{entry.path.name!r}: {text}" for text in warnings]
 
     @contextmanager
     def _working(self) -> Iterator[None]:
         """One piece of work at a time, on the model as it is now, whatever modes the caller is in."""
-        with self._lock, torch.inference_mode(False), torch.no_grad(), _no_autocast():
+        with self._lock, torch.inference_mode(False), torch.no_grad(), no_autocast():
             if self._detached:
                 raise RuntimeError("this graft was detached, or its model was freed: a graft keeps no model alive")
-            self._follow()
+            self._rediscover()
             yield
 
-    def _follow(self) -> None:
+    def _rediscover(self) -> None:
         """Look at the model anew if a component or a layer was replaced."""
-        owner = self._owner()  # a pipeline is often rebuilt around the same components
-        roots = self.model.roots if owner is None else components_of(owner)
+        roots = self._host.components()
         if not self.model.describes(roots):
-            model = Model(roots, self.model.pipeline, self.model.device)
+            model = Model(roots, self._host)
             self.calibrator.close()
             self.calibrator = Calibrator(model, self._settings)
-            self._disclaim()
-            self.model, self._cache = model, Cache()
-            self._claim(roots)
+            self._unregister()
+            self.model, self._cache = model, AdapterCache()
+            self._register(roots)
 
-    def _claim(self, roots: Mapping[str, nn.Module]) -> None:
+    def _register(self, roots: Mapping[str, nn.Module]) -> None:
+        """Become the denoiser's only graft, and hear when the denoiser is freed."""
         denoiser = roots[self.model.denoisers[0]]
         if (earlier := _grafts.get(denoiser)) is not None:
             earlier.detach()
         _grafts[denoiser] = self
-        self._on_unload = weakref.finalize(denoiser, self._unloaded)
-        self._on_unload.atexit = False
+        self._finalizer = weakref.finalize(denoiser, self._on_denoiser_freed)
+        self._finalizer.atexit = False
 
-    def _disclaim(self) -> None:
-        if (claim := self._on_unload.detach()) is not None:
-            _grafts.pop(claim[0], None)
+    def _unregister(self) -> None:
+        pending = self._finalizer.detach()
+        if pending is not None:
+            denoiser = pending[0]
+            _grafts.pop(denoiser, None)
 
-    def _unloaded(self) -> None:
+    def _on_denoiser_freed(self) -> None:
         """Let go of the factors. Other components, such as a shared text encoder, may live on, without adapters."""
-        if self._owner() is None:
+        if not self._host.can_replace_components:
             self.detach()
             return
         with self._lock, torch.inference_mode(False), torch.no_grad():  # the pipeline may be given another denoiser
-            self._swap(Standing(), (), ())
-            self._cache = Cache()
+            self._remove_adapters()
 
 
-@contextmanager
-def _no_autocast() -> Iterator[None]:
-    with ExitStack() as undo:
-        for kind in filter(torch.is_autocast_enabled, ("cpu", "cuda", "xpu", "mps")):
-            undo.enter_context(torch.autocast(kind, enabled=False))
-        yield
+class ShellGraft(Graft):
+    """A graft as a shell, such as the SD.Next extension, makes it from its own `Host`. None of this is public API.
+
+    A shell uses the public methods, `adjust`, and these, and nothing else of a graft.
+    """
+
+    def prepare(self, request: Mapping[Any, float | Use]) -> PreparedRequest:
+        """The first half of `apply`: read, compress and plan. The model doesn't change."""
+        with self._working():
+            return self._prepare(request, keep_calibration=False)
+
+    def mount(self, prepared: PreparedRequest) -> Report:
+        """The second half: replace the request that is on. Nothing is read or solved, so requests can take turns."""
+        started = time.perf_counter()
+        with self._working():
+            if prepared.model is not self.model:
+                raise RuntimeError("the model's layers changed since this request was prepared: prepare it again")
+            report = self._mount(prepared)
+            report.seconds = time.perf_counter() - started
+            return report
+
+    def text_encoder_state(self) -> object:
+        """For a cache of prompts: equal while the text encoders' adapters are the same, and None without any."""
+        plan = self._mounted.plan
+        adapted = {layer.adapter for layer, _ in plan.layer_reports if is_text_encoder(layer.component)}
+        adapters = [(entry.stamp(), entry.use) for entry in self.request if entry.label in adapted]
+        calibration = None if plan.calibration is None else plan.calibration.id
+        return (adapters, self._settings, calibration) if adapters else None
+
+    def calibration_status(self) -> Status:
+        """It waits for nothing, so a page can poll it during a generation."""
+        return self.calibrator.status()
+
+    def restart_calibration(self) -> None:
+        """Capture afresh in the next generations. The stored calibration stays in use until then."""
+        self.calibrator.restart()
+
+    def delete_calibration(self) -> None:
+        self.calibrator.delete()

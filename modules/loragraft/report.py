@@ -38,6 +38,8 @@ class LayerReport:
 
 @dataclass(frozen=True)
 class Skipped:
+    """A key of a file that was not used, and why."""
+
     adapter: str
     key: str
     reason: str
@@ -60,7 +62,7 @@ class AdapterReport:
 
 
 class FileOutcome(NamedTuple):
-    """What a report is told of one file."""
+    """What hosting, export or restore tells a report of one file. `skipped` pairs each unused key with the reason."""
 
     adapter: str
     seconds: float
@@ -69,53 +71,50 @@ class FileOutcome(NamedTuple):
 
 
 class Report:
-    """A layer at strength 0 is not listed. `calibration` is the id of the statistics in force, or None.
+    """What a request, an export or a restore did, for the caller to show. A layer at strength 0 is not listed.
 
+    `calibration` is the id of the statistics in force, or None. `layers` come each with its index in `strengths`.
     The lists are made when first read: a change of strength is too quick to wait for them.
     """
 
     def __init__(
         self,
-        rows: Sequence[tuple[LayerReport, int]] = (),
+        layers: Sequence[tuple[LayerReport, int]] = (),
         strengths: Sequence[float] = (),
-        sources: Sequence[FileOutcome] = (),
+        files: Sequence[FileOutcome] = (),
         warnings: Sequence[str] = (),
         calibration: str | None = None,
         seconds: float = 0.0,
     ) -> None:
-        self._rows, self._strengths, self._sources = rows, strengths, sources
+        self._layers, self._strengths, self._files = layers, strengths, files
         self.warnings = list(warnings)
         self.calibration = calibration
         self.seconds = seconds
 
     @cached_property
     def layers(self) -> list[LayerReport]:
-        return [replace(row, strength=self._strengths[slot]) for row, slot in self._rows]
+        return [replace(layer, strength=self._strengths[index]) for layer, index in self._layers]
 
     @cached_property
     def skipped(self) -> list[Skipped]:
-        return [Skipped(source.adapter, key, reason) for source in self._sources for key, reason in source.skipped]
+        return [Skipped(file.adapter, key, reason) for file in self._files for key, reason in file.skipped]
 
     @cached_property
     def adapters(self) -> list[AdapterReport]:
-        return [
-            AdapterReport(
-                label,
-                len(rows := self._by_adapter.get(label, [])),
-                all(row.exact for row in rows),
-                fmean([row.retained for row in rows] or [1.0]),
-                sum(row.bytes for row in rows),
-                seconds,
-                components,
-            )
-            for label, seconds, _, components in self._sources
-        ]
+        return [self._totals(file) for file in self._files]
+
+    def _totals(self, file: FileOutcome) -> AdapterReport:
+        layers = self._by_adapter.get(file.adapter, [])
+        exact = all(layer.exact for layer in layers)
+        retained = fmean([layer.retained for layer in layers] or [1.0])
+        size = sum(layer.bytes for layer in layers)
+        return AdapterReport(file.adapter, len(layers), exact, retained, size, file.seconds, file.components)
 
     @cached_property
     def _by_adapter(self) -> dict[str, list[LayerReport]]:
         grouped: dict[str, list[LayerReport]] = {}
-        for row, _ in self._rows:
-            grouped.setdefault(row.adapter, []).append(row)
+        for layer, _ in self._layers:
+            grouped.setdefault(layer.adapter, []).append(layer)
         return grouped
 
     def summary(self) -> str:
@@ -124,9 +123,11 @@ class Report:
         return "; ".join(self._describe(each, skipped[each.adapter]) for each in self.adapters) or "no adapters"
 
     def _describe(self, adapter: AdapterReport, skipped: int) -> str:
-        rows = self._by_adapter.get(adapter.adapter, [])
-        routes = ", ".join(f"{count} {route}" for route, count in Counter(row.route for row in rows).most_common())
-        parts = [f"{len(rows)} layers ({routes})", _fidelity(rows)] if rows else ["no layer changed"]
+        layers = self._by_adapter.get(adapter.adapter, [])
+        routes = ", ".join(
+            f"{count} {route}" for route, count in Counter(layer.route for layer in layers).most_common()
+        )
+        parts = [f"{len(layers)} layers ({routes})", _fidelity(layers)] if layers else ["no layer changed"]
         parts += [f"{adapter.bytes / 1e6:.1f} MB"] + [f"{skipped} keys skipped"] * bool(skipped)
         return f"{Path(adapter.adapter).name!r}: {', '.join(parts)}"
 
@@ -134,12 +135,13 @@ class Report:
         return f"<Report {self.summary()}>"
 
 
-def _fidelity(rows: Sequence[LayerReport]) -> str:
-    compressed = [row for row in rows if not row.exact]
+def _fidelity(layers: Sequence[LayerReport]) -> str:
+    compressed = [layer for layer in layers if not layer.exact]
     if not compressed:
         return "exact"
-    text = f"{len(compressed)} compressed to rank {max(row.rank for row in compressed)}"
-    if math.isnan(retained := fmean(row.retained for row in compressed)):
+    text = f"{len(compressed)} compressed to rank {max(layer.rank for layer in compressed)}"
+    retained = fmean(layer.retained for layer in compressed)
+    if math.isnan(retained):
         return text
-    weightings = "/".join(sorted({row.weighting or "plain" for row in compressed}))
+    weightings = "/".join(sorted({layer.weighting or "plain" for layer in compressed}))
     return f"{text} by {weightings} SVD keeping {math.floor(retained * 1000) / 10}%"

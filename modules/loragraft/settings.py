@@ -6,6 +6,8 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from loragraft.host import is_text_encoder as is_text_encoder
+
 MODES = ("auto", "exact", "svd")
 ROUTES = ("auto", "fold", "branch")
 CALIBRATIONS = ("covariance", "rms", "off")
@@ -54,10 +56,6 @@ class Use:
     blocks: Mapping[str, float] | None = None
     component: str | None = None
     max_rank: int | None = None
-
-
-def is_text_encoder(component: str) -> bool:
-    return component.startswith("text_encoder")
 
 
 def is_rank(value: object) -> bool:

@@ -45,7 +45,7 @@ def test_a_transformers_model_loads_as_its_own_class():
 
 def test_an_outline_needs_no_weights(tmp_path):
     shutil.copytree(demo.MODEL, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
-    outline, real = models.outline(str(tmp_path / "model")), demo.load(None)
+    outline, real = models.load_without_weights(str(tmp_path / "model")), demo.load(None)
     assert type(outline).__name__ == "FluxPipeline"
     assert set(vars(outline)) == {"transformer", "vae", "text_encoder", "text_encoder_2"}
     for name, module in vars(outline).items():
@@ -61,4 +61,4 @@ def test_an_outline_needs_no_weights(tmp_path):
 def test_a_broken_config_is_named(tmp_path, text, message):
     (tmp_path / "config.json").write_text(text)
     with pytest.raises(ValueError, match=message):
-        models.outline(str(tmp_path))
+        models.load_without_weights(str(tmp_path))

@@ -13,7 +13,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_stat
 
 import loragraft
 from loragraft import AdapterError, Settings, Use
-from loragraft.hosting import cache
+from loragraft.hosting import prepare
 from tests.support.files import linears, write_lokr, write_lora
 from tests.support.models import run_flux, tiny_flux
 from tests.trust.mixed import SEVERAL, Mixed, adapters, run
@@ -122,7 +122,7 @@ def test_a_thousand_switches_hold_no_more_than_the_first_hundred(tmp_path, monke
     model, paths = tiny_flux().to(device), [tmp_path / f"{index}.safetensors" for index in range(5)]
     for index, path in enumerate(paths):
         (write_lokr if index % 2 else write_lora)(path, model, linears(model, "blocks.0.attn.to_q"), seed=index)
-    monkeypatch.setattr(cache, "MAX_ADAPTERS", 2)
+    monkeypatch.setattr(prepare, "MAX_CACHED_ADAPTERS", 2)
     graft, held = loragraft.attach(model, Settings(mode="svd", rank=8, capture=False)), []
     for count, path in enumerate(islice(cycle(paths), 1000), 1):
         graft.apply({path: count / 1000})
@@ -136,12 +136,12 @@ def test_a_thousand_switches_hold_no_more_than_the_first_hundred(tmp_path, monke
 def test_the_cache_stays_within_its_bound(tmp_path, monkeypatch):
     model = tiny_flux()
     graft, before = loragraft.attach(model, Settings(capture=False)), tensor_bytes("cpu")
-    monkeypatch.setattr(cache, "MAX_BYTES", 1_000_000)
+    monkeypatch.setattr(prepare, "MAX_CACHED_BYTES", 1_000_000)
     for index in range(8):
         write_lora(path := tmp_path / f"{index}.safetensors", model, linears(model, "attn"), rank=16)
         size = graft.apply({path: 1.0}).adapters[0].bytes
     graft.apply({})
-    assert size <= tensor_bytes("cpu") - before <= cache.MAX_BYTES < 4 * size
+    assert size <= tensor_bytes("cpu") - before <= prepare.MAX_CACHED_BYTES < 4 * size
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -7,8 +7,8 @@ from loragraft.adapters import dialects
 from loragraft.adapters.names import Names
 from loragraft.deltas import Component
 from loragraft.files.header import refusal
+from loragraft.host import DENOISERS, has_two_experts
 
-_DENOISERS = ("transformer", "unet", "transformer_2")
 _CONDITIONERS = ("text_conditioner", "llm_adapter")
 _CLIP_LAYER = "encoder_layers_0_"
 _T5_LAYER = "encoder_block_0_"
@@ -24,7 +24,7 @@ class Components:
         if chosen is not None and chosen not in self.names and not self._bare:
             raise refusal(path, f"the model has no component {chosen!r}; it has {', '.join(self.names)}")
         self._chosen = chosen
-        self._for_both_denoisers = {"transformer", "transformer_2"} <= prefixes
+        self._for_both_denoisers = has_two_experts(prefixes)
         self._known: dict[str, list[Names]] = {}
         self.prefixes = (*self.names, "transformer")
 
@@ -32,13 +32,13 @@ class Components:
     def denoiser(self) -> Names | None:
         if self._bare:
             return self._bare
-        named = [self._chosen, *_DENOISERS, *(n for n in self.names if "transformer" in n or "unet" in n), "prior"]
+        named = [self._chosen, *DENOISERS, *(n for n in self.names if "transformer" in n or "unet" in n), "prior"]
         return next((self.names[name] for name in named if name in self.names), None)
 
     @property
     def undecided(self) -> bool:
         """Wan 2.2's two denoisers have the same layers, and an adapter is trained for one of them."""
-        return self._chosen is None and "transformer" in self.names and "transformer_2" in self.names
+        return self._chosen is None and has_two_experts(self.names)
 
     def candidates(self, component: str) -> list[Names]:
         """Where to look for a key with this prefix, best first."""
@@ -63,11 +63,11 @@ class Components:
         if component == dialects.CONDITIONER:
             return [self.names.get(name) for name in _CONDITIONERS]
         if component == dialects.ANY:
-            others = [names for name, names in self.names.items() if name not in _DENOISERS]
+            others = [names for name, names in self.names.items() if name not in DENOISERS]
             return [self.denoiser, *(names for names in others if names is not self.denoiser)]
-        if component in _DENOISERS and self._for_both_denoisers:
+        if component in DENOISERS and self._for_both_denoisers:
             return [self.names.get(component)] if self._chosen in (None, component) else []
-        if component in self.names and not (component in _DENOISERS and self._chosen):
+        if component in self.names and not (component in DENOISERS and self._chosen):
             return [self.names[component]]
         return [] if component == "transformer_2" and not self._chosen else [self.denoiser]
 

@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import loragraft
 from loragraft.cli import models
 
 if TYPE_CHECKING:
@@ -47,16 +46,12 @@ def run(args: argparse.Namespace) -> int:
     others = [files.read(path) for path in args.merge or ()]
     prompts = [] if others else _prompts(args)
     model = models.load(args)
-    graft = loragraft.attach(model, models.settings(args, capture=False))
-    calibrator = graft.calibrator
-    try:
+    with models.layers_and_calibrator(model, models.settings(args, capture=False)) as (_, calibrator):
         if others:
             _merge(calibrator, others, args.merge)
         else:
             _capture(calibrator, model, prompts, args)
         status = calibrator.status()
-    finally:
-        graft.detach()
     if status.path is None or status.problem is not None:
         print(f"loragraft: no calibration was stored: {status.problem}", file=sys.stderr)
         return 1

@@ -10,6 +10,7 @@ from dataclasses import asdict
 from typing import Any
 
 from loragraft import adapters
+from loragraft.host import EXPERTS, has_two_experts
 
 FORMAT_VERSION = 1
 _REASONS_SHOWN = 12
@@ -34,11 +35,12 @@ def _against_model(args: argparse.Namespace, components: Mapping[str, int]) -> d
     import loragraft
     from loragraft.cli import models
 
-    model = models.outline(args.model)
+    model = models.load_without_weights(args.model)
     graft = loragraft.attach(model, loragraft.Settings(capture=False, calibration="off"))
     # Wan 2.2's two denoisers have the same layers, so the first can stand for both.
-    undecided = {"transformer", "transformer_2"} <= vars(model).keys() and "transformer_2" not in components
-    report = graft.inspect(args.file, loragraft.Use(component="transformer" if undecided else None))
+    high_noise, low_noise = EXPERTS
+    undecided = has_two_experts(vars(model)) and low_noise not in components
+    report = graft.inspect(args.file, loragraft.Use(component=high_noise if undecided else None))
     fields = ("component", "name", "route", "exact", "rank", "bytes")
     return {
         "model": args.model,

@@ -7,14 +7,20 @@ import json
 import os
 import re
 import warnings
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from loragraft import Settings, demo
+from loragraft.host import DENOISERS
 from loragraft.settings import CALIBRATIONS, MODES, ROUTES
 
-DENOISERS = ("transformer", "transformer_2", "unet")
+if TYPE_CHECKING:
+    from loragraft.calibration import Calibrator
+    from loragraft.layers.discovery import Model
+
 ROOT_CONFIGS = ("model_index.json", "config.json")
 HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 DTYPES = ("float32", "bfloat16", "float16")
@@ -88,7 +94,18 @@ def load(args: argparse.Namespace) -> Any:
     return model.to(device)
 
 
-def outline(name: str | None) -> Any:
+@contextmanager
+def layers_and_calibrator(loaded: Any, settings: Settings) -> Iterator[tuple[Model, Calibrator]]:
+    """For the commands that host no adapter, and so need no graft. `loaded` is what `load` returned."""
+    from loragraft.calibration import Calibrator
+    from loragraft.layers.discovery import discover
+
+    model = discover(loaded)
+    with closing(Calibrator(model, settings)) as calibrator:
+        yield model, calibrator
+
+
+def load_without_weights(name: str | None) -> Any:
     """The model on the meta device, from its configuration alone: no weight is read or downloaded."""
     name = str(demo.MODEL) if name is None else name
     folder = _configs(name)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 import loragraft
 from loragraft import adapters, demo
+from loragraft.layers.discovery import discover
 from loragraft.report import Report
 
 CALIBRATION_PROMPTS = 32
@@ -77,7 +78,8 @@ class Comparison:
 
     def _changes(self, adapter: Path) -> dict[str, tuple[Tensor, Tensor]]:
         """By layer, its dequantized weight and the adapter's dense change."""
-        resolved = adapters.resolve(adapter, self.graft.model.components, None)
+        self.graft.apply({})  # or newly discovered layers would count a folded adapter as their weight
+        resolved = adapters.resolve(adapter, discover(self.pipeline).components, None)
         return {
             site.name: (site.weight(), torch.stack([term.dense() for term in delta.terms]).sum(0))
             for site, delta in resolved.deltas(None)

@@ -4,34 +4,38 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from loragraft.hosting.layout import Load
+from loragraft.hosting.plan import RequestPlan
 from loragraft.hosting.widening import Widening, extra_stack
 from loragraft.routes.base import Mount
 from loragraft.routes.stack import Stack
 from loragraft.routes.strengths import Strengths
 
 
-class Mounted:
-    """Everything that a request needs on its devices. Making one changes nothing."""
+class MountedRequest:
+    """A plan's tensors on their devices, with a mount for each layer. A graft has one on its model at any time.
 
-    def __init__(self, loads: Sequence[Load] = (), values: Sequence[float] = ()) -> None:
+    Making one allocates all that it needs and changes nothing, so a lack of memory leaves the model as it was.
+    """
+
+    def __init__(self, plan: RequestPlan, strengths: Sequence[float] = ()) -> None:
+        self.plan = plan
         self.strengths = Strengths()
-        stacks, extras = [], []
-        for load in loads:
-            slots = [slot.index for slot in load.slots]
-            stacks.append((load, Stack(list(zip(load.deltas, slots, strict=True)), self.strengths)))
-            if extra := [(term, slot.index) for slot in load.slots for term in slot.piece.extra]:
-                extras.append((load.layer, extra_stack(extra, self.strengths)))
-        self.strengths.set(values)
-        self.mounts: list[Mount] = [
-            load.layer.offload_mount() for load in loads if load.layer.offload_mount is not None
-        ]
-        self.mounts += [load.route.build(load.layer, stack) for load, stack in stacks]
-        self.mounts += [Widening(layer, stack) for layer, stack in extras]
+        stacks, widened = [], []
+        for each in plan.layers:
+            indices = [stacked.strength_index for stacked in each.stack]
+            stacks.append((each, Stack(list(zip(each.deltas, indices, strict=True)), self.strengths)))
+            extra = [(term, stacked.strength_index) for stacked in each.stack for term in stacked.change.extra_columns]
+            if extra:
+                widened.append((each.layer, extra_stack(extra, self.strengths)))
+        self.strengths.set(strengths)
+        offload_makers = [each.layer.offload_mount for each in plan.layers]
+        self.mounts: list[Mount] = [make() for make in offload_makers if make is not None]
+        self.mounts += [each.route.build(each.layer, stack) for each, stack in stacks]
+        self.mounts += [Widening(layer, stack) for layer, stack in widened]
         self._baked = [mount for mount in self.mounts if mount.bakes_strength]
 
-    def replace(self, old: Mounted) -> None:
-        """Take `old` off and go on. It is safe in any state, so `old.replace(self)` undoes a part of it too."""
+    def replace(self, old: MountedRequest) -> None:
+        """Take `old` off and put this on. It is safe in any state: `old.replace(self)` undoes it even halfway."""
         taken_over = {mount.place for mount in self.mounts} - {None}
         for mount in reversed(old.mounts):
             if mount.place not in taken_over:
@@ -40,7 +44,8 @@ class Mounted:
             mount.install()
         _commit((*old.mounts, *self.mounts))
 
-    def restrength(self, values: Sequence[float]) -> None:
+    def set_strengths(self, values: Sequence[float]) -> None:
+        """Most routes read the shared buffer. Only those that multiply strengths into their tensors are rewritten."""
         self.strengths.set(values)
         for mount in self._baked:
             mount.restrength()

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from loragraft.deltas import Dense, Index, LowRank, Relative, Term
-from loragraft.layers.base import Layer
 from loragraft.routes.base import Route
+from loragraft.routes.layer import Layer
 from loragraft.settings import Settings
 
 AFFORDABLE = 0.25
@@ -16,13 +16,16 @@ AFFORDABLE = 0.25
 
 
 class Planner:
-    """For one layer. `rows` is where the terms that it is asked about will sit in the layer."""
+    """Tells preparation, compression and the request's plan what one layer can carry, and by which route.
+
+    rows: the layer's output rows that the terms in question change, if it fuses several weights.
+    """
 
     def __init__(self, layer: Layer, settings: Settings, rows: Index = None) -> None:
         self.layer, self.mode, self.rows = layer, settings.mode, rows
         self.routes = layer.routes
         asked = [route for route in self.routes if route.name == settings.route]
-        usable = asked and self._cheapest(asked, [stand_in(layer.size, 1)])
+        usable = asked and self._cheapest(asked, [meta_factors(layer.size, 1)])
         self.preferred = asked if usable else [route for route in self.routes if not route.in_reserve]
 
     def route(self, terms: Sequence[Term]) -> Route | None:
@@ -44,13 +47,13 @@ class Planner:
             return self.carries(term)
         if isinstance(term, LowRank):
             return (self.mode == "auto" or term.rank <= rank) and self.carries(term)
-        compressed = stand_in(term.shape, min(rank, *term.shape))
+        compressed = meta_factors(term.shape, min(rank, *term.shape))
         if self.mode == "svd" or (isinstance(term, Dense) and term.flops > compressed.flops):
             return False
         if (exact := self._cheapest(self.preferred, [self._placed(term)])) is None:
             return False
         # Compression that saves no time is no use.
-        saved = self._cheapest(self.preferred, [stand_in(self.layer.size, compressed.rank)])
+        saved = self._cheapest(self.preferred, [meta_factors(self.layer.size, compressed.rank)])
         return exact[0] <= AFFORDABLE or (saved is not None and exact[0] <= saved[0])
 
     def max_rank(self) -> int | None:
@@ -64,6 +67,9 @@ class Planner:
         return min(costs, key=lambda pair: pair[0], default=None)
 
 
-def stand_in(shape: tuple[int, int], rank: int) -> LowRank:
+def meta_factors(shape: tuple[int, int], rank: int) -> LowRank:
     """Factors without values, to ask a route what they would cost."""
     return LowRank(torch.empty(shape[0], rank, device="meta"), torch.empty(rank, shape[1], device="meta"))
+
+
+stand_in = meta_factors

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import cast
@@ -19,26 +19,30 @@ from loragraft.deltas.axis import take
 from loragraft.errors import AdapterError
 from loragraft.hosting import widening
 from loragraft.hosting.compression import Compressed, Job, compress
-from loragraft.hosting.planner import Planner, stand_in
+from loragraft.hosting.planner import Planner, meta_factors
 from loragraft.hosting.request import Name, RequestedAdapter
-from loragraft.layers.base import Layer, Part
 from loragraft.layers.discovery import LayerSite, Model
 from loragraft.report import FileOutcome
+from loragraft.routes.layer import Layer, Part
 from loragraft.settings import Settings
+
+MAX_CACHED_BYTES = 4 << 30
+MAX_CACHED_ADAPTERS = 32
 
 
 @dataclass(frozen=True, eq=False)
-class Piece:
+class WeightChange:
     """An adapter's change of one named weight in one layer, resting on the CPU.
 
-    rows: where `delta` sits in the layer. extra: its columns past the layer's input, from a control LoRA.
+    rows: the layer's output rows that `delta` changes, if the layer fuses several weights.
+    extra_columns: its columns past the layer's input, from a control LoRA.
     """
 
     name: str
     layer: Layer
     rows: Index
     delta: Delta
-    extra: tuple[Term, ...] = ()
+    extra_columns: tuple[Term, ...] = ()
     exact: bool = True
     retained: float = 1.0
     weighting: str | None = None
@@ -48,15 +52,15 @@ class Piece:
 
     def nbytes(self, dtype: torch.dtype | None = None) -> int:
         bias = 0 if self.delta.bias is None else 4 * self.delta.bias.numel()
-        return bias + sum(term.nbytes(dtype) for term in (*self.delta.terms, *self.extra))
+        return bias + sum(term.nbytes(dtype) for term in (*self.delta.terms, *self.extra_columns))
 
     def rank(self) -> int:
         """Gains have no rank of their own; for other full terms this is the most that they can have."""
         terms = [term for term in self.delta.terms if not (isinstance(term, Relative) and term.is_gain)]
         return sum(term.max_rank for term in terms)
 
-    def with_result(self, result: Compressed) -> Piece:
-        terms = (*self.delta.terms, *_at_rest(result.terms, self.layer))
+    def with_result(self, result: Compressed) -> WeightChange:
+        terms = (*self.delta.terms, *_for_cache(result.terms, self.layer))
         return replace(
             self,
             delta=Delta(terms, self.delta.bias),
@@ -67,10 +71,13 @@ class Piece:
 
 
 @dataclass(frozen=True, eq=False)
-class Prepared:
-    """`solved` says whether the solver made any piece; only then does it depend on the calibration."""
+class PreparedAdapter:
+    """One file's changes at strength 1, which the graft caches and a request's plan stacks.
 
-    pieces: Sequence[Piece]
+    solved: whether the solver made any of them; only then do they depend on the calibration.
+    """
+
+    changes: Sequence[WeightChange]
     skipped: Sequence[tuple[str, str]]
     warnings: Sequence[str]
     solved: bool
@@ -78,52 +85,108 @@ class Prepared:
 
     @cached_property
     def names(self) -> tuple[Name, ...]:
-        return tuple((piece.layer.component, piece.name) for piece in self.pieces)
+        return tuple((change.layer.component, change.name) for change in self.changes)
 
     @cached_property
     def components(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(component for component, _ in self.names))
 
-    def source(self, label: str) -> FileOutcome:
+    def outcome(self, label: str) -> FileOutcome:
         return FileOutcome(label, self.seconds, self.skipped, self.components)
 
     @cached_property
     def nbytes(self) -> int:
-        return sum(piece.nbytes() for piece in self.pieces)
+        return sum(change.nbytes() for change in self.changes)
 
 
-def prepare(entry: RequestedAdapter, model: Model, settings: Settings, calibration: Calibration | None) -> Prepared:
-    """Only a bounded batch is read ahead, and only one waits for the solver."""
+class AdapterCache:
+    """A graft's prepared adapters, kept on the CPU so that returning to one neither reads nor compresses it again.
+
+    Beyond the adapters in use, it holds the most recent ones within both limits.
+    """
+
+    def __init__(self) -> None:
+        self._entries: dict[Hashable, tuple[Hashable, PreparedAdapter]] = {}
+
+    def prepare(
+        self, entries: Sequence[RequestedAdapter], model: Model, settings: Settings, calibration: Calibration | None
+    ) -> list[PreparedAdapter]:
+        adapters: list[PreparedAdapter] = []
+        try:
+            adapters.extend(self._get_or_prepare(entry, model, settings, calibration) for entry in entries)
+        finally:
+            self._trim(in_use=adapters)
+        return adapters
+
+    def _get_or_prepare(
+        self, entry: RequestedAdapter, model: Model, settings: Settings, calibration: Calibration | None
+    ) -> PreparedAdapter:
+        planned_for = settings.mode, settings.route, settings.rank, model.placement()
+        key = entry.stamp(), entry.use.component, entry.use.max_rank, planned_for
+        weighting = weighting_key(calibration, settings)
+        if key in self._entries:
+            self._entries[key] = self._entries.pop(key)  # the most recent comes last
+            solved_with, adapter = self._entries[key]
+            if solved_with == weighting or not adapter.solved:
+                return adapter
+        adapter = prepare_adapter(entry, model, settings, calibration)
+        self._entries[key] = weighting, adapter
+        return adapter
+
+    def _trim(self, in_use: Collection[PreparedAdapter]) -> None:
+        idle = [(key, adapter) for key, (_, adapter) in self._entries.items() if adapter not in in_use]
+        total = 0
+        for count, (key, adapter) in enumerate(reversed(idle), 1):
+            total += adapter.nbytes
+            if total > MAX_CACHED_BYTES or count > MAX_CACHED_ADAPTERS:
+                del self._entries[key]
+
+
+def weighting_key(calibration: Calibration | None, settings: Settings) -> tuple[str, str] | None:
+    """All that a compression's result depends on, of the calibration."""
+    return None if calibration is None else (calibration.id, settings.calibration)
+
+
+def prepare_adapter(
+    entry: RequestedAdapter, model: Model, settings: Settings, calibration: Calibration | None
+) -> PreparedAdapter:
+    """Read, cut and compress a file in bounded batches, so that a large one never fills the memory."""
     started = time.perf_counter()
     adapter = resolve(entry.path, model.components, entry.use.component)
-    pieces: list[Piece] = []
+    changes: list[WeightChange] = []
     solved = False
-    jobs = _plan(adapter.deltas(entry.use.max_rank), entry, model, settings, pieces)
+    jobs = _cut_to_layers(adapter.deltas(entry.use.max_rank), entry, model, settings, changes)
     try:
         for index, result in compress(jobs, calibration, settings):
-            pieces[index], solved = pieces[index].with_result(result), True
+            changes[index], solved = changes[index].with_result(result), True
     except AdapterError as error:
         if entry.path.name in str(error):
             raise
         raise AdapterError(f"{entry.label}: {error}") from error  # from a layer, which doesn't know the file
-    return Prepared(pieces, list(adapter.skipped), list(adapter.warnings), solved, time.perf_counter() - started)
+    return PreparedAdapter(
+        changes, list(adapter.skipped), list(adapter.warnings), solved, time.perf_counter() - started
+    )
 
 
-def outline(entry: RequestedAdapter, model: Model, settings: Settings) -> Prepared:
-    """What `prepare` would make, from the header alone. What a compression retains is not known: NaN."""
+def prepare_from_header(entry: RequestedAdapter, model: Model, settings: Settings) -> PreparedAdapter:
+    """What `prepare_adapter` would make, without values. What a compression retains is not known: NaN."""
     adapter = resolve(entry.path, model.components, entry.use.component)
-    pieces: list[Piece] = []
-    for job in _plan(adapter.outline(), entry, model, settings, pieces):
+    changes: list[WeightChange] = []
+    for job in _cut_to_layers(adapter.outline(), entry, model, settings, changes):
         shape = job.terms[0].shape
-        factors = stand_in(shape, min(job.rank, *shape))
-        pieces[job.ticket] = pieces[job.ticket].with_result(Compressed((factors,), False, math.nan, None))
-    return Prepared(pieces, list(adapter.skipped), list(adapter.warnings), False, 0.0)
+        factors = meta_factors(shape, min(job.rank, *shape))
+        changes[job.ticket] = changes[job.ticket].with_result(Compressed((factors,), False, math.nan, None))
+    return PreparedAdapter(changes, list(adapter.skipped), list(adapter.warnings), False, 0.0)
 
 
-def _plan(
-    deltas: Iterable[tuple[Site, Delta]], entry: RequestedAdapter, model: Model, settings: Settings, pieces: list[Piece]
+def _cut_to_layers(
+    deltas: Iterable[tuple[Site, Delta]],
+    entry: RequestedAdapter,
+    model: Model,
+    settings: Settings,
+    changes: list[WeightChange],
 ) -> Iterator[Job]:
-    """Append each piece with its exact terms, and yield a job for the others."""
+    """Append each change with its exact terms, and yield a job for the others."""
     rank = min(settings.rank, entry.use.max_rank or settings.rank)
     for site, whole in deltas:
         whole, extra = widening.split(whole, site, model, entry.label)
@@ -133,17 +196,17 @@ def _plan(
             if not layer.routes:
                 raise AdapterError(f"{entry.label}: {layer.key} can't take an adapter: {layer.refusal}")
             delta = whole if part.cut is None else whole.select(part.span, part.cols, base)
-            weight = _cut(base, part)
+            weight = _weight_part(base, part)
             planner = Planner(layer, settings, part.rows)
-            kept, rest = _divide(delta.terms, planner, weight, rank, f"{entry.label}: {layer.key}")
-            bias = None if (index and part.cols) or delta.bias is None else _resting(delta.bias)
-            exact = Delta(_at_rest(kept, layer), bias)
-            pieces.append(Piece(site.name, layer, part.rows, exact, _at_rest(extra, layer)))
+            kept, rest = _split_exact(delta.terms, planner, weight, rank, f"{entry.label}: {layer.key}")
+            bias = None if (index and part.cols) or delta.bias is None else _on_cpu(delta.bias)
+            exact = Delta(_for_cache(kept, layer), bias)
+            changes.append(WeightChange(site.name, layer, part.rows, exact, _for_cache(extra, layer)))
             if rest:
-                yield Job(layer, tuple(rest), tuple(kept), weight, rank, planner.prefers, len(pieces) - 1)
+                yield Job(layer, tuple(rest), tuple(kept), weight, rank, planner.prefers, len(changes) - 1)
 
 
-def _divide(
+def _split_exact(
     terms: Sequence[Term], planner: Planner, weight: Callable[[], Tensor], rank: int, where: str
 ) -> tuple[list[Term], list[Term]]:
     """The terms to host exactly, in a form that the layer can carry, and those to compress."""
@@ -161,7 +224,7 @@ def _divide(
 def _exact_form(term: Term, planner: Planner, where: str) -> Term:
     if isinstance(term, Dense) and planner.carries(term):
         return term
-    if planner.route([stand_in(planner.layer.size, term.max_rank)]) is None:
+    if planner.route([meta_factors(planner.layer.size, term.max_rank)]) is None:
         raise AdapterError(
             f"{where} can only fold, and this change of rank {term.max_rank} can't be folded exactly; "
             'mode="auto" compresses it'
@@ -169,7 +232,7 @@ def _exact_form(term: Term, planner: Planner, where: str) -> Term:
     return term.as_low_rank()
 
 
-def _cut(weight: Callable[[], Tensor], part: Part) -> Callable[[], Tensor]:
+def _weight_part(weight: Callable[[], Tensor], part: Part) -> Callable[[], Tensor]:
     return lambda: take(take(weight(), part.span, 0), part.cols, 1)
 
 
@@ -177,12 +240,12 @@ def _is_meta(delta: Delta) -> bool:
     return any(term.device.type == "meta" for term in delta.terms)
 
 
-def _resting(tensor: Tensor) -> Tensor:
+def _on_cpu(tensor: Tensor) -> Tensor:
     return tensor if tensor.is_meta else tensor.cpu()
 
 
-def _at_rest(terms: Iterable[Term], layer: Layer) -> tuple[Term, ...]:
+def _for_cache(terms: Iterable[Term], layer: Layer) -> tuple[Term, ...]:
     terms = [term for term in terms if term.max_rank]
     if terms and layer.dtype == torch.float16:
         terms = [term if term.device.type == "meta" else term.balanced() for term in terms]
-    return tuple(term if all(tensor.is_cpu for tensor in term.tensors) else term.map(_resting) for term in terms)
+    return tuple(term if all(tensor.is_cpu for tensor in term.tensors) else term.map(_on_cpu) for term in terms)

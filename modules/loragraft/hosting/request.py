@@ -12,7 +12,8 @@ from pathlib import Path
 
 from loragraft.adapters import files_of
 from loragraft.errors import AdapterError
-from loragraft.settings import Use, is_rank, is_text_encoder
+from loragraft.host import is_text_encoder
+from loragraft.settings import Use, is_rank
 
 MAX_STRENGTH = 1e6
 """Far above any slider, and far below what overflows float32."""

@@ -11,10 +11,10 @@ from torch.nn import functional
 
 from loragraft.deltas import Delta, Dense, Site, Term
 from loragraft.errors import AdapterError
-from loragraft.layers.base import Layer
 from loragraft.layers.discovery import Model
 from loragraft.routes.branch import writable
-from loragraft.routes.intercept import Intercepting, Interceptor
+from loragraft.routes.intercept import Interceptor, InterceptorMount, Stage
+from loragraft.routes.layer import Layer
 from loragraft.routes.stack import Stack, StackLoader
 from loragraft.routes.strengths import Strengths
 
@@ -25,18 +25,13 @@ def split(delta: Delta, site: Site, model: Model, label: str) -> tuple[Delta, tu
     wide = [term for term in delta.terms if term.shape[1] > width]
     if not wide:
         return delta, ()
-    if site.op != "linear" or not _feeds_control(model.pipeline):
+    if site.op != "linear" or not model.host.feeds_control_channels:
         raise AdapterError(
             f"{label}: this control LoRA widens {site.name} from {width} to {wide[0].shape[1]} inputs, "
-            f"which {model.pipeline or 'the model'} doesn't feed; load the model in a control pipeline"
+            f"which {model.host.pipeline_name or 'the model'} doesn't feed; load the model in a control pipeline"
         )
     narrow = tuple(term.select(cols=slice(width)) if term in wide else term for term in delta.terms)
     return Delta(narrow, delta.bias), tuple(term.select(cols=slice(width, None)) for term in wide)
-
-
-def _feeds_control(pipeline: str | None) -> bool:
-    """Whoever calls a bare module feeds it themselves."""
-    return pipeline is None or "Control" in pipeline.replace("ControlNet", "") or "Fill" in pipeline
 
 
 def extra_stack(extras: Sequence[tuple[Term, int]], strengths: Strengths) -> Stack:
@@ -46,33 +41,33 @@ def extra_stack(extras: Sequence[tuple[Term, int]], strengths: Strengths) -> Sta
     return Stack([(Delta((term,)), slot) for term, slot in padded], strengths)
 
 
-class Widening(Intercepting):
-    """Also shows the new width where pipelines look for it."""
+class Widening(InterceptorMount):
+    """The mount that lets a layer take a control LoRA's wider input. Pipelines see the new width in its config."""
 
     def __init__(self, layer: Layer, stack: Stack) -> None:
         self.narrow = layer.size[1]
         self.wide = self.narrow + stack.others[0].shape[1]
         loader = StackLoader(stack, layer.device, layer.dtype)
-        super().__init__(layer.module, _Widen(loader, self.narrow, self.wide))
+        super().__init__(layer.module, _WideInput(loader, self.narrow, self.wide))
         self._root = weakref.ref(layer.lineage[-1])
 
     def install(self) -> None:
         super().install()
-        self._show(self.narrow, self.wide)
+        self._set_width(self.narrow, self.wide)
 
     def remove(self) -> None:
         super().remove()
-        self._show(self.wide, self.narrow)
+        self._set_width(self.wide, self.narrow)
 
-    def _show(self, old: int, new: int) -> None:
+    def _set_width(self, old: int, new: int) -> None:
         # Only the config's attribute changes, not its item: a model saved meanwhile has the width of its weights.
         for owner, name in ((self._module(), "in_features"), (getattr(self._root(), "config", None), "in_channels")):
             if getattr(owner, name, None) == old:
                 vars(owner)[name] = new
 
 
-class _Widen(Interceptor):
-    depth = -1  # outside capture, which knows the layer by its own width
+class _WideInput(Interceptor):
+    stage = Stage.RESHAPE  # outside capture, which knows the layer by its own width
 
     def __init__(self, loader: StackLoader, narrow: int, wide: int) -> None:
         self.loader, self.narrow, self.wide = loader, narrow, wide

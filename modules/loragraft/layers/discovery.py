@@ -12,13 +12,11 @@ from torch import Tensor, nn
 
 from loragraft.deltas import Component, Site
 from loragraft.deltas.axis import put, take
-from loragraft.layers.base import Layer, Location, Part
-from loragraft.layers.kinds import FLAVOURS, KINDS
+from loragraft.host import DiffusersHost, Host, denoisers_among, unwrapped
+from loragraft.host import components_of as components_of
+from loragraft.layers.kinds import KINDS, REVISERS
 from loragraft.layers.plain import ParameterLayer
-
-WRAPPED = ("_orig_mod", "base_layer")
-"""Where torch.compile and PEFT keep the module that they stand in for. Neither is part of a name."""
-DENOISERS = ("transformer", "unet", "transformer_2")
+from loragraft.routes.layer import Layer, Location, Part
 
 
 class LayerSite(Site):
@@ -44,22 +42,20 @@ class LayerSite(Site):
 
 
 class Model:
-    """A model's layers as they were found. It holds the model weakly.
+    """A model's layers and named weights, as hosting, calibration, export and restore see them.
 
-    `pipeline` is the pipeline's class name, or None for a bare module.
+    It holds the modules weakly. `roots` are the host's components at the time; `describes` says if they still are.
     """
 
-    def __init__(
-        self, roots: Mapping[str, nn.Module], pipeline: str | None = None, device: torch.device | None = None
-    ) -> None:
-        self.pipeline, self.device = pipeline, device
+    def __init__(self, roots: Mapping[str, nn.Module], host: Host | None = None, _: None = None) -> None:
+        self.host = host or Host(roots)
         self.layers: list[Layer] = []
         self.components: dict[str, Component] = {}
         self._roots = {name: weakref.ref(root) for name, root in roots.items()}
         self._structure = _structure(roots)
-        self._samples: list[Layer] = []
+        self._first_layers: list[Layer] = []
         for name, root in roots.items():
-            self._add(name, root, device)
+            self._add(name, root, self.host.device)
         self.names = tuple((part.name, site) for part in self.components.values() for site in part.sites)
 
     @property
@@ -70,7 +66,7 @@ class Model:
     @property
     def denoisers(self) -> list[str]:
         """The components that run on every step; all of them if none is known as such."""
-        return [name for name in DENOISERS if name in self._roots] or list(self._roots)
+        return denoisers_among(self._roots)
 
     def describes(self, roots: Mapping[str, nn.Module]) -> bool:
         """Whether these are still its components, with no module in them replaced."""
@@ -78,14 +74,14 @@ class Model:
 
     def placement(self) -> tuple[tuple[torch.device, torch.dtype], ...]:
         """Where, and in what, each component runs. Plans depend on it."""
-        return tuple((layer.device, layer.dtype) for layer in self._samples)
+        return tuple((layer.device, layer.dtype) for layer in self._first_layers)
 
     def _add(self, component: str, root: nn.Module, device: torch.device | None) -> None:
         top = Location(component, "", (weakref.ref(root),), device)
         aliases: list[tuple[str, str]] = []
         layers = list(_walk(root, top, {}, aliases))
-        for flavour in FLAVOURS:
-            layers = list(flavour(root, top, layers))
+        for revise in REVISERS:
+            layers = list(revise(root, top, layers))
         sites: dict[str, LayerSite] = {}
         for layer in layers:
             for part in layer.parts:
@@ -99,27 +95,14 @@ class Model:
         config = getattr(root, "config", {})
         config = dict(config) if isinstance(config, Mapping) else dict(vars(config))
         self.layers += layers
-        self._samples += sorted(layers, key=lambda layer: not layer.quantized)[:1]
+        self._first_layers += sorted(layers, key=lambda layer: not layer.quantized)[:1]
         self.components[component] = Component(component, type(root).__name__, config, sites)
 
 
-def components_of(model: Any) -> dict[str, nn.Module]:
-    """A pipeline's modules by name; a bare module under ""."""
-    if isinstance(model, nn.Module):
-        found = {"": model}
-    elif hasattr(model, "__dict__"):  # not `.components`, which raises on a pipeline whose config has drifted
-        found = {name: part for name, part in vars(model).items() if isinstance(part, nn.Module) and name[0] != "_"}
-    else:
-        found = {}
-    if not found:
-        raise TypeError(f"expected a diffusers pipeline or a torch.nn.Module, not {type(model).__name__}")
-    return {name: _unwrapped(module) for name, module in found.items()}
-
-
-def _unwrapped(module: Any) -> nn.Module:
-    while (name := next((name for name in WRAPPED if name in module._modules), None)) is not None:
-        module = module._modules[name]
-    return module
+def discover(model: Any) -> Model:
+    """The layers of a diffusers pipeline or a bare module, for work that hosts nothing and so needs no graft."""
+    host = DiffusersHost(model)
+    return Model(host.components(), host)
 
 
 def _walk(
@@ -133,7 +116,7 @@ def _walk(
     else:
         yield from ParameterLayer.all_of(location, module) if kind is None else [kind(location)]
     for name, child in module._modules.items():
-        if child is not None and weakref.ref(child := _unwrapped(child)) not in location.lineage:
+        if child is not None and weakref.ref(child := unwrapped(child)) not in location.lineage:
             path = f"{location.name}.{name}" if location.name else name
             yield from _walk(
                 child, replace(location, name=path, lineage=(weakref.ref(child), *location.lineage)), seen, aliases

@@ -34,13 +34,13 @@ def add_routes(network: Network, jobs: Jobs) -> None:
 
     def get_inspect(name: str) -> dict[str, Any]:
         """What would become of an adapter that the WebUI lists."""
-        with _refusals():
+        with _as_http_errors():
             return jobs.inspect(name).as_json()
 
     def post_calibrate(request: CalibrationRequest | None = None) -> dict[str, Any]:
         """Generate a few images to calibrate the loaded model. Answers with the status when it is stored."""
         request = request or CalibrationRequest()
-        with _refusals():
+        with _as_http_errors():
             jobs.calibrate(request.prompts, request.size, request.steps)
         return status(network, jobs)
 
@@ -51,7 +51,7 @@ def add_routes(network: Network, jobs: Jobs) -> None:
 
 
 @contextmanager
-def _refusals() -> Iterator[None]:
+def _as_http_errors() -> Iterator[None]:
     try:
         yield
     except NotListedError as error:

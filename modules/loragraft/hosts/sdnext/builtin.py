@@ -32,21 +32,21 @@ NEEDED = (
 
 def find() -> Any:
     """The registered `lora` network, once everything that we rely on has been found as expected."""
-    inner = extra_networks.extra_network_registry.get("lora")
-    if inner is None:
+    builtin_network = extra_networks.extra_network_registry.get("lora")
+    if builtin_network is None:
         raise AttributeError("no 'lora' network is registered")
     for name, expected in SIGNATURES.items():
-        if (found := list(inspect.signature(getattr(inner, name)).parameters)) != expected:
+        if (found := list(inspect.signature(getattr(builtin_network, name)).parameters)) != expected:
             raise TypeError(f"{name}() takes ({', '.join(found)}), not ({', '.join(expected)})")
     for module, name in NEEDED:
         if not hasattr(module, name):
             raise AttributeError(f"{module.__name__} has no {name}")
-    return inner
+    return builtin_network
 
 
 @contextmanager
-def unfused(quantized: bool) -> Iterator[None]:
-    """Make it keep a backup of quantized weights. Fused, it requantizes them, and removal doesn't undo that."""
+def fusing_disabled(quantized: bool) -> Iterator[None]:
+    """Make the built-in network back up quantized weights: fusing requantizes them, which removal doesn't undo."""
     saved = {key: getattr(shared.opts, key) for key in FUSE_OPTIONS if quantized and hasattr(shared.opts, key)}
     shared.opts.data.update(dict.fromkeys(saved, False))
     try:
@@ -62,7 +62,7 @@ def parse(p: Any, params: Any, step: int, steps: int) -> Sequence[Any]:
 
 
 def files(names: Sequence[str]) -> list[Any]:
-    """Its records of the files that tags name; None for an unknown name."""
+    """The WebUI's records of the files that tags name; None for an unknown name."""
     return list(lora_load.gather_networks(list(names)))
 
 
@@ -79,7 +79,7 @@ def rescan() -> None:
     lora_load.list_available_networks()
 
 
-def only_it_can(requested: Sequence[Any]) -> str | None:
+def reason_to_hand_back(requested: Sequence[Any]) -> str | None:
     """Why these files have to be handed back, if they do."""
     if len(requested) > 1 and (mode := getattr(shared.opts, "lora_stack_mode", None) or "sum") != "sum":
         return f"only SD.Next has the stack mode '{mode}'"
@@ -99,7 +99,7 @@ def list_as_loaded(p: Any, names: Sequence[str], requested: Sequence[Any]) -> No
 
 
 def load_embeddings(report: Report) -> None:
-    """Give it the textual inversions bundled in the hosted files, as its own loader does."""
+    """Give the WebUI the textual inversions bundled in the hosted files, as its own loader does."""
     from loragraft import adapters
 
     database = getattr(shared.sd_model, "embedding_db", None)
@@ -112,11 +112,11 @@ def has_adapters() -> bool:
     return bool(lora_common.loaded_networks)
 
 
-def list_nothing() -> None:
+def clear_loaded_list() -> None:
     lora_common.loaded_networks.clear()
 
 
-def forget_prompts() -> None:
+def clear_prompt_caches() -> None:
     """The second cache is keyed on the text alone, so it would outlive a change to the text encoders."""
     prompt_parser_diffusers.cache.clear()
     sd_hijack_te.prompt_cache.cache.clear()

@@ -19,7 +19,7 @@ def _start() -> None:
         from modules import extra_networks
 
         network = Network(builtin.find())
-        network.session.release_on_unload()
+        network.session.detach_on_unload()
     except (ImportError, AttributeError, TypeError) as error:
         notices.warn(
             f"standing down, as this WebUI differs from those it knows: {error}. "
@@ -34,6 +34,6 @@ def _start() -> None:
     script_callbacks.on_ui_settings(preferences.add_to_panel)
     script_callbacks.on_ui_tabs(lambda: [(tab.build(jobs), "loragraft", "loragraft")])
     script_callbacks.on_app_started(lambda _demo, _app: api.add_routes(network, jobs))
-    script_callbacks.on_model_loaded(lambda _pipe: network.greet_model())
+    script_callbacks.on_model_loaded(lambda _pipe: network.attach_to_loaded_model())
     script_callbacks.on_after_process(lambda _p: network.end_schedules())  # the one call that an interrupt spares
     script_callbacks.on_infotext_pasted(lambda _, fields: parameters.complete(fields, network.session.calibration_id))

@@ -8,15 +8,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from loragraft.host import default_expert
 from loragraft.hosts.sdnext import builtin, preferences
 from loragraft.hosts.sdnext.network import Network
 from loragraft.hosts.sdnext.outcome import Outcome
-from loragraft.prompts.tags import default_expert
 from loragraft.settings import Use
 from modules import call_queue, processing, sd_checkpoint, shared
 
 if TYPE_CHECKING:
-    from loragraft.graft import Graft
+    from loragraft.graft import ShellGraft
     from loragraft.report import Report
 
 CALIBRATION_IMAGES = 8
@@ -33,7 +33,7 @@ class NotListedError(JobError):
 
 
 class Jobs:
-    """`running` is the current job's name and progress, or None."""
+    """The long tasks that the tab and the API start. `running` is the current job's name and progress, or None."""
 
     def __init__(self, network: Network) -> None:
         self.running: dict[str, object] | None = None
@@ -50,8 +50,8 @@ class Jobs:
         path = file.filename
         with call_queue.queue_lock:
             self._require_model()
-            with self._session.borrowed(preferences.read().settings) as graft:
-                use = Use(component=default_expert(graft.model.components))
+            with self._session.temporary_graft(preferences.read().settings) as graft:
+                use = Use(component=default_expert(self._session.require_model().components))
                 return Outcome.of(graft.inspect(path, use), {path: name})
 
     def calibrate(self, prompts: Sequence[str], size: int, steps: int) -> None:
@@ -61,17 +61,17 @@ class Jobs:
         prompts = prompts or PROMPTS[:CALIBRATION_IMAGES]
         with self._job("Calibrating") as graft, self._network.unrecorded(), graft.calibrating():
             for done, prompt in enumerate(prompts):
-                self._advance(done, len(prompts))
+                self._report_progress(done, len(prompts))
                 _generate(prompt, done, size, steps)
-            self._advance(len(prompts), len(prompts))
+            self._report_progress(len(prompts), len(prompts))
 
     def reset_calibration(self) -> None:
         with self._job("Resetting") as graft:
-            graft.calibrator.restart()
+            graft.restart_calibration()
 
     def delete_calibration(self) -> None:
         with self._job("Deleting") as graft:
-            graft.calibrator.delete()
+            graft.delete_calibration()
 
     def export(self, name: str) -> str:
         """Write the last request into the Lora folder. Returns a line for the user."""
@@ -79,8 +79,8 @@ class Jobs:
         with self._job("Exporting") as graft:
             if not self._network.last.uses:
                 raise JobError("There is nothing to export: generate with the adapters first.")
-            self._network.host(graft, self._network.last.uses)
-            return _announce(path, graft.export(path, progress=self._advance))
+            self._network.apply(graft, self._network.last.uses)
+            return _saved_message(path, graft.export(path, progress=self._report_progress))
 
     def restore(self, checkpoint: str, name: str, rank: int) -> str:
         """Likewise, a LoRA that undoes quantization error against one of the WebUI's checkpoints."""
@@ -89,10 +89,10 @@ class Jobs:
             raise JobError("Choose the checkpoint that has this model's float weights.")
         with self._job("Restoring") as graft:
             reference = sd_checkpoint.checkpoints_list[checkpoint].path
-            return _announce(path, graft.restore(reference, path, rank=rank, progress=self._advance))
+            return _saved_message(path, graft.restore(reference, path, rank=rank, progress=self._report_progress))
 
     @contextmanager
-    def _job(self, name: str) -> Iterator[Graft]:
+    def _job(self, name: str) -> Iterator[ShellGraft]:
         with call_queue.queue_lock:
             self._require_model()
             choices = preferences.read()
@@ -110,11 +110,11 @@ class Jobs:
                 shared.state.end(job)
 
     def _require_model(self) -> None:
-        self._session.survey()
+        self._session.refresh()
         if self._session.model is None:
             raise JobError("No model is loaded: load one first.")
 
-    def _advance(self, done: int, total: int) -> None:
+    def _report_progress(self, done: int, total: int) -> None:
         if self._stopping or shared.state.interrupted:
             raise JobError("Stopped.")
         shared.state.sampling_step, shared.state.sampling_steps = done, total
@@ -133,7 +133,7 @@ def _generate(prompt: str, seed: int, size: int, steps: int) -> None:
         raise JobError("The WebUI made no image: see its log.")
 
 
-def _announce(path: Path, report: Report) -> str:
+def _saved_message(path: Path, report: Report) -> str:
     builtin.rescan()
     outcome = Outcome.of(report, {})
     return " ⚠ ".join([f"Saved {path.name} ({outcome.headline}). Use it as <lora:{path.stem}:1>.", *outcome.warnings])

@@ -88,7 +88,7 @@ OPTIONS = (
 
 
 @dataclass(frozen=True)
-class Choices:
+class ValidatedOptions:
     """The settings as one request finds them, and a line for each value that had to be replaced."""
 
     enabled: bool
@@ -96,14 +96,14 @@ class Choices:
     warnings: list[str]
 
 
-def validate(stored: Mapping[str, object], data_dir: Path) -> Choices:
+def validate(stored: Mapping[str, object], data_dir: Path) -> ValidatedOptions:
     values, warnings = {}, []
     for option in OPTIONS:
         given = stored.get(option.key, option.default)
         values[option.name] = value = option.nearest(given)
         if not _same(value, given):
             warnings.append(f"{option.key} cannot be {given!r}; using {value}")
-    return Choices(values.pop(ENABLED.name), Settings(**values, data_dir=data_dir), warnings)
+    return ValidatedOptions(values.pop(ENABLED.name), Settings(**values, data_dir=data_dir), warnings)
 
 
 def _same(valid: object, given: object) -> bool:

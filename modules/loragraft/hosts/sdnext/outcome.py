@@ -21,8 +21,9 @@ _serials = itertools.count()
 
 @dataclass(frozen=True)
 class Outcome:
-    """`state` is none, exact, compressed, handed back or failed. `names` has the tags' names for the report's paths.
+    """What became of one request: the network makes it, and the API and the image's parameters show it.
 
+    `state` is none, exact, compressed, handed back or failed. `names` has the tags' names for the report's paths.
     `warnings` concern the image; `remarks` are only for whoever opens the tab. `uses` is the request, if hosted.
     """
 
@@ -37,7 +38,7 @@ class Outcome:
 
     @classmethod
     def of(cls, report: Report, names: Mapping[str, str]) -> Outcome:
-        return cls(*_verdict(report.adapters), report.warnings, report=report, names=names)
+        return cls(*_state_and_headline(report.adapters), report.warnings, report=report, names=names)
 
     @classmethod
     def failed(cls, error: BaseException, folder: Path) -> Outcome:
@@ -57,7 +58,7 @@ class Outcome:
         }
 
     def _adapter(self, report: Report, adapter: AdapterReport) -> dict[str, Any]:
-        state, headline = _verdict([adapter])
+        state, headline = _state_and_headline([adapter])
         return {
             "name": self.names[adapter.adapter],
             "state": state,
@@ -69,7 +70,7 @@ class Outcome:
         }
 
 
-def _verdict(adapters: Sequence[AdapterReport]) -> tuple[str, str]:
+def _state_and_headline(adapters: Sequence[AdapterReport]) -> tuple[str, str]:
     if not any(adapter.layers for adapter in adapters):
         return "failed", "no layer changed"
     if all(adapter.exact for adapter in adapters):

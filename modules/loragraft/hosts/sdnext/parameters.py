@@ -13,12 +13,12 @@ RESULT = "loragraft"
 MODE = "loragraft mode"
 CALIBRATION = "loragraft calibration"
 CALIBRATION_ID = "loragraft calibration id"
-BOOKKEEPING = ("LoRA networks", "LoRA hashes")
+BUILTIN_FIELDS = ("LoRA networks", "LoRA hashes")
 
 
 def erase(fields: dict[str, Any]) -> None:
     """The images of a batch and the cells of a grid all share one dictionary."""
-    for name in [name for name in fields if name.startswith(RESULT) or name in BOOKKEEPING]:
+    for name in [name for name in fields if name.startswith(RESULT) or name in BUILTIN_FIELDS]:
         del fields[name]
 
 

@@ -9,14 +9,14 @@ from typing import Any
 
 import gradio as gr
 
-from loragraft.hosts.sdnext.options import ENABLED, MAX_RANK, OPTIONS, SWITCH, Choices, Option, validate
+from loragraft.hosts.sdnext.options import ENABLED, MAX_RANK, OPTIONS, SWITCH, Option, ValidatedOptions, validate
 from modules import infotext, paths, shared
 
 GRID_CELL = "loragraft_grid_cell"
 """The attribute of a request that holds its axes' values. XYZ grid never restores the options that a cell sets."""
 
 
-def read(p: Any = None) -> Choices:
+def read(p: Any = None) -> ValidatedOptions:
     """The settings in force now, overrides included."""
     return validate({**shared.opts.data, **getattr(p, GRID_CELL, {})}, Path(paths.models_path, "loragraft"))
 

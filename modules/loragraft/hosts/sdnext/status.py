@@ -11,7 +11,7 @@ from loragraft.hosts.sdnext.network import Network
 from loragraft.hosts.sdnext.session import Session
 
 if TYPE_CHECKING:
-    from loragraft.graft import Graft
+    from loragraft.graft import ShellGraft
 
 CALIBRATION_ADVICE = {
     "off": "Compression uses plain SVD. Choose statistics in Settings to keep more.",
@@ -28,7 +28,7 @@ def status(network: Network, jobs: Jobs) -> dict[str, Any]:
     return {
         "version": __version__,
         "message": _advice(session),
-        "layers": session.census(),
+        "layers": session.layer_counts(),
         "calibration": None if graft is None else _calibration(graft),
         "job": jobs.running,
         "report": network.last.serial,
@@ -45,7 +45,7 @@ def _advice(session: Session) -> str | None:
     return None
 
 
-def _calibration(graft: Graft) -> dict[str, Any]:
-    state = graft.calibrator.status()
+def _calibration(graft: ShellGraft) -> dict[str, Any]:
+    state = graft.calibration_status()
     message = state.problem or CALIBRATION_ADVICE[state.state]
     return {"state": state.state, "progress": state.progress, "id": state.id, "message": message}

@@ -46,7 +46,7 @@ def living_denoisers():
 
 def living_grafts():
     gc.collect()
-    return sum(type(each).__name__ == "Graft" for each in gc.get_objects())
+    return sum(type(each).__name__ == "ShellGraft" for each in gc.get_objects())
 
 
 def drop_the_webuis_references():
