@@ -119,11 +119,9 @@ BAD = [
             "(.*)*x",
             r"(\w|.)+x",
             "(.?){30}x",
-            ".*" * 9 + "x",
-            "(.|.)" * 30 + "x",
-            ".?" * 30 + "x",
+            "((a{99}){99}){99}",
+            "a{999999999}",
             "(?x)(.*) *x",
-            ".*.*.*" + r"\B" * 400 + "x",
         )
     ),
     ("pickles are read only as", lambda at: written(at, pickled(at, pair(Q)[0]).read_bytes())),
@@ -159,6 +157,22 @@ def test_a_pickle_never_runs_its_code(flux, tmp_path):
     with attach(flux) as graft, pytest.raises(AdapterError, match=r"bad\.pt.*would run code"):
         graft.apply({pickled(tmp_path, pair(Q)[0] | {"trap": Trap()}): 1.0})
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("step", [".*", ".?"])
+def test_a_match_that_would_never_end_is_interrupted(step, flux, tmp_path, monkeypatch):
+    monkeypatch.setattr(patterns, "MAX_SECONDS", 0.1)
+    path = configured(tmp_path, alpha_pattern={step * 30 + r"(.)\1\1\1": 1})
+    with attach(flux) as graft, pytest.raises(AdapterError, match="takes too long to match"):
+        graft.apply({path: 1.0})
+
+
+@pytest.mark.parametrize(
+    ("listed", "tail"), [({}, bytes(8)), ({"__metadata__": {"epoch": 1}}, b""), ({"odd": entry([0], 0, "NEW")}, b"")]
+)
+def test_a_flaw_that_leaves_the_tensors_whole_is_no_refusal(listed, tail, tmp_path):
+    path = raw_file(tmp_path, {f"{Q}.diff": entry([1], 4), **listed}, bytes(4) + tail)
+    assert adapters.describe(path).families == {"diff": 1}
 
 
 def test_many_slow_patterns_share_one_budget(flux, tmp_path, monkeypatch):
@@ -199,7 +213,9 @@ def test_patterns_agree_with_pefts():
             for _ in range(6)
         ]
         name = ".".join(rng.choices(words, k=3))
-        assert (patterns.Patterns(listed, patterns.Clock()).first_match(name) or name) == get_pattern_key(listed, name)
+        assert (patterns.ModulePatterns(listed, patterns.MatchBudget()).first_match(name) or name) == get_pattern_key(
+            listed, name
+        )
 
 
 def hosted_or_refused(graft, path, keys=None):

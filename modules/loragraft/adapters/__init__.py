@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from loragraft.adapters.config import config_beside
-from loragraft.adapters.contents import EMBEDDING_PREFIX, EMBEDDING_REASON
+from loragraft.adapters.file_contents import EMBEDDING_PREFIX, EMBEDDING_REASON
+from loragraft.adapters.peft_config import config_beside
 from loragraft.adapters.summary import Summary, describe
 from loragraft.files.header import DTYPES, locate, read_header
 

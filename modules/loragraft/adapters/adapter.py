@@ -8,29 +8,30 @@ from torch import Tensor
 
 from loragraft.adapters import dialects
 from loragraft.adapters.binding import Binding, bind
-from loragraft.adapters.building import Builder
 from loragraft.adapters.components import Components
-from loragraft.adapters.contents import Contents
+from loragraft.adapters.delta_builder import DeltaBuilder
 from loragraft.adapters.families import Misfit, diff
+from loragraft.adapters.file_contents import FileContents
 from loragraft.adapters.summary import family_names, notes
-from loragraft.adapters.target import Span
+from loragraft.adapters.target import RowSpan
 from loragraft.deltas import Component, Delta, Site
 from loragraft.files.header import refusal
-from loragraft.files.tensors import Outlines, TensorReader
+from loragraft.files.tensors import MetaTensorReader, TensorReader
 
 
 class Adapter:
-    """Made from the header alone. Values are read, and checked, as `deltas` is iterated.
+    """An adapter file matched to a model's layers: what `resolve` gives to hosting and export.
 
+    It is made from the header alone. Values are read, and checked, as `deltas` is iterated.
     skipped: (key, reason) for every tensor that is not used. Complete once iterated, as `warnings` is.
     """
 
     def __init__(
         self, path: str | os.PathLike[str], components: Mapping[str, Component], component: str | None
     ) -> None:
-        self._contents = contents = Contents(path)
+        self._contents = contents = FileContents(path)
         self.path, self.metadata, self.skipped = contents.path, contents.header.metadata, contents.skipped
-        prefixes = {reading.component for reading in contents.readings.values()}
+        prefixes = {parsed.component for parsed in contents.parsed_names.values()}
         self._components = Components(self.path, components, component, prefixes)
         self._bindings = bind(contents, self._components)
         if not self._bindings:
@@ -45,13 +46,13 @@ class Adapter:
 
     def deltas(self, max_rank: int | None = None) -> Iterator[tuple[Site, Delta]]:
         """Each changed layer once, reading a bounded batch at a time. `max_rank` keeps a LoRA's first ranks."""
-        return self._by_site(Builder(self._contents, TensorReader(self._contents.header), self._warn, max_rank))
+        return self._by_site(DeltaBuilder(self._contents, TensorReader(self._contents.header), self._warn, max_rank))
 
     def outline(self) -> Iterator[tuple[Site, Delta]]:
         """The same terms on the meta device. No value is read, so all-zero groups are among them."""
-        return self._by_site(Builder(self._contents, Outlines(self._contents.header), self._warn, None))
+        return self._by_site(DeltaBuilder(self._contents, MetaTensorReader(self._contents.header), self._warn, None))
 
-    def _by_site(self, builder: Builder) -> Iterator[tuple[Site, Delta]]:
+    def _by_site(self, builder: DeltaBuilder) -> Iterator[tuple[Site, Delta]]:
         """A fused layer may get its parts from several groups, and waits for the last of them."""
         awaited = Counter(site for binding in self._bindings for site in self._sites(binding))
         pending: dict[Site, Delta] = {}
@@ -69,10 +70,12 @@ class Adapter:
         if not changed:
             self._warn("it changes nothing: all that fits is zero")
 
-    def _build(self, builder: Builder, binding: Binding, values: Mapping[str, Tensor]) -> list[tuple[Span, Delta]]:
+    def _build(
+        self, builder: DeltaBuilder, binding: Binding, values: Mapping[str, Tensor]
+    ) -> list[tuple[RowSpan, Delta]]:
         try:
             return builder.build(binding, values)
-        except Misfit as misfit:  # one that only the values show
+        except Misfit as misfit:  # shapes were checked before; this fault is in the values
             for member in (binding, *binding.members):
                 if (member.group.entries[0].key, str(misfit)) not in self.skipped:
                     self._contents.skip(member.group, str(misfit))
@@ -81,9 +84,9 @@ class Adapter:
     def _sites(self, binding: Binding) -> dict[Site, None]:
         return dict.fromkeys(place.site for span in binding.target.spans for place in self._places(span))
 
-    def _places(self, span: Span) -> list[Span]:
+    def _places(self, span: RowSpan) -> list[RowSpan]:
         copy = self._components.names[span.site.component].copies.get(span.site)
-        return [span, Span(copy.site, copy.start + span.start, copy.start + span.stop)] if copy else [span]
+        return [span, RowSpan(copy.site, copy.start + span.start, copy.start + span.stop)] if copy else [span]
 
     def _warn(self, text: str) -> None:
         if text not in self.warnings:
@@ -96,7 +99,7 @@ class Adapter:
 
     def _made_for(self) -> str:
         if self._contents.recognised is None:
-            only_text = all(dialects.is_text(reading.component) for reading in self._contents.readings.values())
+            only_text = all(dialects.is_text(parsed.component) for parsed in self._contents.parsed_names.values())
             return "it is for text encoders only" if only_text else "it is for an unknown architecture"
         said = f"it seems to be for {self._contents.recognised[1]}"
         denoiser = self._components.denoiser

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 from loragraft.adapters import dialects
 from loragraft.adapters.components import Components
-from loragraft.adapters.contents import Contents
 from loragraft.adapters.families import LONE_MAGNITUDE, REPLACEMENT, Family, Misfit, diff, dora, remainder, shapes
-from loragraft.adapters.keys import Group
-from loragraft.adapters.target import Span, Target
+from loragraft.adapters.file_contents import FileContents
+from loragraft.adapters.keys import KeyGroup
+from loragraft.adapters.target import RowSpan, Target
 
 MAX_WIDENING = 16
 MAX_EXCESS = 64
@@ -19,30 +19,33 @@ _BIASES = ("diff_b", "set_bias", "up_bias")
 
 
 @dataclass(eq=False)
-class Block:
-    """A group, or one numbered piece of it, with the rows that it changes.
+class BoundPiece:
+    """A part of a Binding: its key group, or one of kohya's numbered pieces of it, with the rows that it changes.
 
-    `shape` is the weight's that it was made for: the target's, except on an input embedder.
+    `shape` is that of the weight that it was trained on: the target's, unless an input embedder has another width.
     """
 
-    group: Group
+    group: KeyGroup
     target: Target
     shape: tuple[int, ...]
 
 
 @dataclass(eq=False)
 class Binding:
-    """`name` is the module's dotted path, for a config's patterns."""
+    """A key group and the model's rows that it changes. `bind` finds it, and DeltaBuilder turns it into terms.
 
-    group: Group
+    `name` is the module's dotted path, which a PEFT config's patterns are matched against.
+    """
+
+    group: KeyGroup
     name: str
     target: Target
-    blocks: list[Block]
+    pieces: list[BoundPiece]
     members: list["Binding"] = field(default_factory=list)
     """For a fused DoRA magnitude that stands alone: the split groups under it."""
 
 
-def bind(contents: Contents, components: Components) -> list[Binding]:
+def bind(contents: FileContents, components: Components) -> list[Binding]:
     """The groups that fit, one to a target. The others are added to `contents.skipped`."""
     found = []
     for group in contents.groups:
@@ -55,29 +58,29 @@ def bind(contents: Contents, components: Components) -> list[Binding]:
     return _under_magnitudes(contents, magnitudes, bindings) if magnitudes else bindings
 
 
-def _place(group: Group, components: Components) -> Binding:
+def _place(group: KeyGroup, components: Components) -> Binding:
     first_misfit, component = None, ""
-    for reading in dialects.readings(group.module, components.prefixes):
-        component = reading.component
+    for parsed in dialects.parsed_names(group.module, components.prefixes):
+        component = parsed.component
         for names in components.candidates(component):
             try:
-                target = names.find(reading.path, interleaved=group.adapter_name == "default")
+                target = names.find(parsed.path, interleaved=group.adapter_name == "default")
                 if target is None:
                     continue
-                blocks = list(_blocks(group, target))
+                pieces = list(_bound_pieces(group, target))
             except Misfit as misfit:
                 first_misfit = first_misfit or str(misfit)
                 continue
             components.require_choice(component, names)
-            return Binding(group, reading.path if "." in reading.path else target.site.name, target, blocks)
+            return Binding(group, parsed.path if "." in parsed.path else target.site.name, target, pieces)
     if first_misfit or components.candidates(component):
         raise Misfit(first_misfit or "no such layer in the model")
     raise Misfit(f"no such component in this request's model: {component.strip('<>')}")
 
 
-def _blocks(group: Group, target: Target) -> Iterator[Block]:
+def _bound_pieces(group: KeyGroup, target: Target) -> Iterator[BoundPiece]:
     if not group.pieces:
-        yield _block(group, target)
+        yield _bound_piece(group, target)
         return
     parts = group.parts()
     heights = [_height(part) for part in parts]
@@ -85,17 +88,17 @@ def _blocks(group: Group, target: Target) -> Iterator[Block]:
         raise Misfit(f"shape mismatch: its pieces have {sum(heights)} rows, and the layer has {target.shape[0]}")
     top = 0
     for part, height in zip(parts, heights, strict=True):
-        yield _block(part, target.rows(top, top + height))
+        yield _bound_piece(part, target.rows(top, top + height))
         top += height
 
 
-def _height(piece: Group) -> int:
+def _height(piece: KeyGroup) -> int:
     if "oft_blocks" in piece:
         return math.prod(piece.shape("oft_blocks")[-3:-1])
     return shapes.matrix(piece, "up")[0]
 
 
-def _block(group: Group, target: Target) -> Block:
+def _bound_piece(group: KeyGroup, target: Target) -> BoundPiece:
     family = group.family
     assert family is not None
     shape = target.shape
@@ -108,10 +111,10 @@ def _block(group: Group, target: Target) -> Block:
     largest = max(group.roles.values(), key=lambda entry: entry.size)
     if math.prod(largest.shape) > max(MAX_EXCESS * math.prod(shape), _ALWAYS_SMALL):
         raise Misfit(f"{largest.key!r} is over {MAX_EXCESS} times as large as the layer")
-    return Block(group, target, shape)
+    return BoundPiece(group, target, shape)
 
 
-def _check_biases(group: Group, target: Target) -> None:
+def _check_biases(group: KeyGroup, target: Target) -> None:
     roles = [role for role in _BIASES if role in group] + ["bias"] * (group.family is REPLACEMENT and "bias" in group)
     if roles and not all(span.site.takes_bias for span in target.spans):
         raise Misfit("it changes a bias, and the layer has none")
@@ -119,7 +122,7 @@ def _check_biases(group: Group, target: Target) -> None:
         shapes.fit_vector(group, role, sum(span.bias_size for span in target.spans))
 
 
-def _check(group: Group, family: Family, shape: tuple[int, ...]) -> None:
+def _check(group: KeyGroup, family: Family, shape: tuple[int, ...]) -> None:
     family.code.check(group, shape)
     diff.check(group, shape)
     if family.additive:
@@ -127,7 +130,7 @@ def _check(group: Group, family: Family, shape: tuple[int, ...]) -> None:
         dora.check(group, shape)
 
 
-def _other_width(group: Group, family: Family, target: Target) -> tuple[int, ...]:
+def _other_width(group: KeyGroup, family: Family, target: Target) -> tuple[int, ...]:
     """A control adapter reads more input channels than the model has; a control model has more than others read."""
     shape, size = target.shape, family.size_of(group.roles)
     needs_weight = dora.role_in(group) or "a1" in group
@@ -136,9 +139,9 @@ def _other_width(group: Group, family: Family, target: Target) -> tuple[int, ...
     return (shape[0], size[1], *shape[2:]) if size[1] <= MAX_WIDENING * shape[1] else shape
 
 
-def _without_doubles(contents: Contents, bindings: list[Binding]) -> list[Binding]:
+def _without_doubles(contents: FileContents, bindings: list[Binding]) -> list[Binding]:
     """Of two groups for the same rows, the split one is kept before the fused, then the one with an alpha."""
-    taken: dict[object, list[tuple[Span, Binding]]] = {}
+    taken: dict[object, list[tuple[RowSpan, Binding]]] = {}
     kept = set()
     for binding in sorted(bindings, key=lambda each: (each.target.shape[0], "alpha" not in each.group)):
         # A bias alone may stand beside a weight's change under another spelling.
@@ -155,19 +158,19 @@ def _without_doubles(contents: Contents, bindings: list[Binding]) -> list[Bindin
     return [binding for binding in bindings if binding in kept]
 
 
-def _under_magnitudes(contents: Contents, magnitudes: list[Binding], bindings: list[Binding]) -> list[Binding]:
+def _under_magnitudes(contents: FileContents, magnitudes: list[Binding], bindings: list[Binding]) -> list[Binding]:
     """Gives each fused `dora_scale` the split groups whose rows it covers."""
     free = {
         binding.target.spans[0]: binding
         for binding in bindings
-        if len(binding.blocks) == len(binding.target.spans) == 1
+        if len(binding.pieces) == len(binding.target.spans) == 1
         and binding.target.order is None
-        and binding.blocks[0].shape == binding.target.shape
+        and binding.pieces[0].shape == binding.target.shape
         and binding.group.family
         and binding.group.family.additive
         and not dora.role_in(binding.group)
     }
-    by_site: dict[object, list[Span]] = {}
+    by_site: dict[object, list[RowSpan]] = {}
     for span in free:
         by_site.setdefault(span.site, []).append(span)
     for magnitude in magnitudes:

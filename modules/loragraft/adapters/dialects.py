@@ -59,30 +59,33 @@ _OLD_PROCESSOR = re.compile(r"[._](?:processor[._])?(to_[qkv]|to_out|add_[qkv]_p
 _MAX_PREFIXES = 6
 
 
-class Reading(NamedTuple):
-    """One way to read a module's name: a component, or a kind of one, and the path within it."""
+class ParsedName(NamedTuple):
+    """One way to split a key's module name into a component (or a kind of one) and the path within it.
+
+    A prefix may also be a real layer's name, so `bind` tries each way on the model.
+    """
 
     component: str
     path: str
     writer: str = ""
 
 
-def readings(module: str, components: tuple[str, ...] = ()) -> Iterator[Reading]:
+def parsed_names(module: str, components: tuple[str, ...] = ()) -> Iterator[ParsedName]:
     """Each way to read `module`, from the name as it stands to the name without any prefix.
 
     `components` are the live model's, whose names may be prefixes too.
     """
-    reading: Reading | None = Reading(ANY, _respell(module))
+    parsed: ParsedName | None = ParsedName(ANY, _respell(module))
     for _ in range(_MAX_PREFIXES):
-        if reading is None:
+        if parsed is None:
             return
-        yield reading
-        reading = _strip(reading, components)
+        yield parsed
+        parsed = _strip(parsed, components)
 
 
-def plainest(module: str) -> Reading:
+def plainest(module: str) -> ParsedName:
     """The reading without any prefix, for when there is no model to try the others on."""
-    *_, last = readings(module)
+    *_, last = parsed_names(module)
     return last
 
 
@@ -95,24 +98,24 @@ def is_text(component: str) -> bool:
     return component in (CLIP_L, CLIP_G, T5, LANGUAGE_MODEL) or "text_encoder" in component
 
 
-def _strip(reading: Reading, components: tuple[str, ...]) -> Reading | None:
-    found = _prefix(reading, components)
+def _strip(parsed: ParsedName, components: tuple[str, ...]) -> ParsedName | None:
+    found = _prefix(parsed, components)
     if found is None:
         return None
     length, component, writer = found
-    return Reading(component or reading.component, reading.path[length:], reading.writer or writer)
+    return ParsedName(component or parsed.component, parsed.path[length:], parsed.writer or writer)
 
 
-def _prefix(reading: Reading, components: tuple[str, ...]) -> tuple[int, str, str] | None:
-    path = reading.path
+def _prefix(parsed: ParsedName, components: tuple[str, ...]) -> tuple[int, str, str] | None:
+    path = parsed.path
     if match := _PREFIX.match(path):
         return match.end(), *_MEANINGS[(match.lastindex or 0) - 1]
-    if is_text(reading.component):
+    if is_text(parsed.component):
         return (len(_COMFY_LEVEL), ANY, "") if path.startswith(_COMFY_LEVEL) else None
     if match := _COMFY_ENCODER.match(path):
         return match.end(), T5 if "t5" in match[1] else LANGUAGE_MODEL, "ComfyUI"
     # In a dotted path an underscore is part of a name: `transformer_blocks.0` has no prefix.
-    joint = "." if "." in path or reading.component else "_"
+    joint = "." if "." in path or parsed.component else "_"
     match = _COMPONENT.match(path)
     names = [match[1]] if match and match[2] == joint else []
     names += [name for name in components if name and path.startswith(name + joint)]

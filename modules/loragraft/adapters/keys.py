@@ -4,12 +4,11 @@ import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from loragraft.adapters.families import Family
+from loragraft.adapters.families import FAMILIES, Family
 from loragraft.files.header import TensorInfo
 
-# Names that only an adapter uses, and the role that each spells. PEFT's adapter name or kohya's
-# piece number may follow, and then `.weight` or `.bias`.
-_STEMS = {
+# Roles that files spell otherwise than the families do.
+_SPELLINGS = {
     "lora_down": "down",
     "lora_A": "down",
     "lora_up": "up",
@@ -18,13 +17,10 @@ _STEMS = {
     "lora_embedding_A": "embedding_down",
     "lora_embedding_B": "embedding_up",
     "lora_magnitude_vector": "magnitude",
-    **{f"hada_{part}": f"hada_{part}" for part in ("w1_a", "w1_b", "w2_a", "w2_b", "t1", "t2")},
-    **{f"lokr_{p}": f"lokr_{p}" for p in ("w1", "w1_a", "w1_b", "w2", "w2_a", "w2_b", "t2")},
-    **{same: same for same in ("oft_blocks", "oft_diag", "oft_R", "oft_embedding_R", "ia3_l")},
 }
 _NUMBERED = ("lora_down", "lora_up", "oft_blocks")
 
-# Endings that are matched whole, longest first.
+# Words that a model's own paths may contain too, so they give a role only at the very end of a key.
 _ENDINGS = {
     "oft_R.scaled_oft": "scaled_oft",
     "base_layer.bias": "set_bias",
@@ -39,6 +35,12 @@ _ENDINGS = {
             *("bias", "bias_indices", "bias_values", "bias_size"),
         )
     },
+}
+_SPELLED = {*_SPELLINGS.values(), *_ENDINGS.values(), "up_bias"}
+# Words that only an adapter uses, and the role of each. Every other role in FAMILIES is spelled as itself. PEFT's
+# adapter name or kohya's piece number may follow, and then `.weight` or `.bias`.
+_STEMS = _SPELLINGS | {
+    role: role for family in FAMILIES for role in (*family.roles, *family.extras) if role not in _SPELLED
 }
 # `down` and `up` alone are also the names of ordinary layers.
 _OLD_PAIR = re.compile(r"(.+?)(?:\.lora|\.lora_linear_layer|(_lora\d?))\.(down|up)\.weight")
@@ -57,7 +59,9 @@ _REFUSED = {
 }
 
 
-class Key(NamedTuple):
+class ParsedKey(NamedTuple):
+    """A tensor's key, split by `parse_key`. The role is what the tensor is to its family: `down`, `alpha`..."""
+
     module: str
     role: str
     adapter_name: str = ""
@@ -65,8 +69,8 @@ class Key(NamedTuple):
 
 
 @dataclass(eq=False)
-class Group:
-    """Everything that a file holds for one module."""
+class KeyGroup:
+    """The header entries that a file holds for one module, by role. A family's `check` takes one."""
 
     module: str
     roles: dict[str, TensorInfo] = field(default_factory=dict)
@@ -82,12 +86,14 @@ class Group:
         in_pieces = [entry for piece in self.pieces.values() for entry in piece.values()]
         return [*self.roles.values(), *in_pieces, *self.strays]
 
-    def parts(self) -> list["Group"]:
+    def parts(self) -> list["KeyGroup"]:
         """A group for each piece, top to bottom, with the alpha that they share."""
         if not self.pieces:
             return [self]
         shared = {role: e for role, e in self.roles.items() if role in ("alpha", "scale", "scalar")}
-        return [Group(self.module, {**shared, **piece}, family=self.family) for _, piece in sorted(self.pieces.items())]
+        return [
+            KeyGroup(self.module, {**shared, **piece}, family=self.family) for _, piece in sorted(self.pieces.items())
+        ]
 
     def shape(self, role: str) -> tuple[int, ...]:
         return self.roles[role].shape
@@ -96,29 +102,29 @@ class Group:
         return role in self.roles
 
 
-def parse_key(key: str) -> Key | None:
+def parse_key(key: str) -> ParsedKey | None:
     """Suffixes are matched from the right, since a module's path may contain anything."""
     if key.endswith(".alpha") and key.split(".")[-2] not in _STEMS:
-        return Key(_OLD_ALPHA.sub("", key), "alpha")
+        return ParsedKey(_OLD_ALPHA.sub("", key), "alpha")
     words = key.split(".")
     if (ending := ".".join(words[-2:])) in _ENDINGS and len(words) > 2:
         named_so = words[-3] in _STEMS  # a PEFT adapter called `a1`
         if not named_so:
-            return Key(".".join(words[:-2]), _ENDINGS[ending])
+            return ParsedKey(".".join(words[:-2]), _ENDINGS[ending])
     for place in range(len(words) - 1, max(len(words) - 4, -1), -1):
         if words[place] in _STEMS:
             return _parse_tail(".".join(words[:place]), words[place], words[place + 1 :])
     if match := _OLD_PAIR.fullmatch(key):
-        return Key(match[1] + (match[2] or ""), match[3])
+        return ParsedKey(match[1] + (match[2] or ""), match[3])
     module = ".".join(words[:-1])
     if words[-1] == "diff_m":
-        return Key(f"{module}.modulation", "diff")
+        return ParsedKey(f"{module}.modulation", "diff")
     if words[-1] in _ENDINGS:
-        return Key(module, _ENDINGS[words[-1]])
+        return ParsedKey(module, _ENDINGS[words[-1]])
     return None
 
 
-def _parse_tail(module: str, stem: str, tail: list[str]) -> Key | None:
+def _parse_tail(module: str, stem: str, tail: list[str]) -> ParsedKey | None:
     role = _STEMS[stem]
     if tail and tail[-1] in ("weight", "bias"):
         if tail.pop() == "bias":
@@ -131,8 +137,8 @@ def _parse_tail(module: str, stem: str, tail: list[str]) -> Key | None:
         return None
     name = tail[0] if tail else ""
     if stem in _NUMBERED and name.isdecimal():
-        return Key(module, role, piece=int(name))
-    return Key(module, role, name)
+        return ParsedKey(module, role, piece=int(name))
+    return ParsedKey(module, role, name)
 
 
 def refused_method(key: str) -> str | None:
@@ -140,9 +146,9 @@ def refused_method(key: str) -> str | None:
     return next((_REFUSED[word] for word in key.split(".")[-3:] if word in _REFUSED), None)
 
 
-def gather(entries: list[TensorInfo]) -> tuple[list[Group], list[TensorInfo]]:
+def gather(entries: list[TensorInfo]) -> tuple[list[KeyGroup], list[TensorInfo]]:
     """The groups, and the tensors that belong to none."""
-    groups: dict[tuple[str, str], Group] = {}
+    groups: dict[tuple[str, str], KeyGroup] = {}
     first_names: dict[str, str] = {}
     unknown = []
     parsed = [(entry, parse_key(entry.key)) for entry in entries]
@@ -156,7 +162,7 @@ def gather(entries: list[TensorInfo]) -> tuple[list[Group], list[TensorInfo]]:
         name = key.adapter_name or first_names.get(key.module, "")
         group = groups.get((key.module, name))
         if group is None:
-            group = groups[key.module, name] = Group(key.module, adapter_name=name)
+            group = groups[key.module, name] = KeyGroup(key.module, adapter_name=name)
         roles = group.roles if key.piece is None else group.pieces.setdefault(key.piece, {})
         if roles.setdefault(key.role, entry) is not entry:
             group.strays.append(entry)

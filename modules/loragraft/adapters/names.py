@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from loragraft.adapters.architectures import recognise
-from loragraft.adapters.architectures.table import Architecture, Stack, flatten
+from loragraft.adapters.architectures.table import Architecture, Translation, flatten
 from loragraft.adapters.dialects import unwrapped
 from loragraft.adapters.families import Misfit
-from loragraft.adapters.target import Span, Target, stacked
+from loragraft.adapters.target import RowSpan, Target, stacked
 from loragraft.deltas import Component, Site
 
 # Fused projections under diffusers' names, in any model.
@@ -21,6 +21,8 @@ _FUSED = {
 
 
 class Names:
+    """One component's layers, under their own names and their aliases. Adapters and restores look paths up in it."""
+
     def __init__(self, component: Component) -> None:
         self.name, self._sites = component.name, component.sites
 
@@ -35,17 +37,19 @@ class Names:
         """`interleaved`: the file is DiffSynth's, which orders some fused rows by head."""
         flat = flatten(path)
         if site := self._sites.get(path) or _only(self._flat.get(flat)):
-            return Target((Span.whole(site),))
+            return Target((RowSpan.whole(site),))
         flat = unwrapped(flat)
         if site := _only(self._unwrapped.get(flat)):
-            return Target((Span.whole(site),))
-        targets = (self._stack(stack, interleaved) for stack in (*self._translations(flat), Stack((flat,))))
+            return Target((RowSpan.whole(site),))
+        targets = (
+            self._rows_of(translation, interleaved) for translation in (*self._translations(flat), Translation((flat,)))
+        )
         return next(filter(None, targets), None)
 
     @cached_property
-    def copies(self) -> dict[Site, Span]:
+    def copies(self) -> dict[Site, RowSpan]:
         """Where a layer's rows are held a second time: `fuse_qkv_projections` keeps the parts, unused."""
-        copies: dict[Site, Span] = {}
+        copies: dict[Site, RowSpan] = {}
         for name, fused in self._sites.items():
             parent, _, leaf = name.rpartition(".")
             parts = [self._sites.get(f"{parent}.{part}".lstrip(".")) for part in _FUSED.get(leaf, ())]
@@ -54,25 +58,25 @@ class Names:
                 copies.update(zip(sites, _spans(fused, (site.shape[0] for site in sites)), strict=True))
         return copies
 
-    def _translations(self, flat: str) -> Iterator[Stack]:
-        if self.recognised and (stack := self.recognised[0].translate(flat)):
-            yield stack
+    def _translations(self, flat: str) -> Iterator[Translation]:
+        if self.recognised and (translation := self.recognised[0].translate(flat)):
+            yield translation
         for fused, parts in _FUSED.items():
             if flat.endswith(fused):
-                yield Stack(tuple(flat.removesuffix(fused) + part for part in parts))
+                yield Translation(tuple(flat.removesuffix(fused) + part for part in parts))
 
-    def _stack(self, stack: Stack, interleaved: bool) -> Target | None:
+    def _rows_of(self, translation: Translation, interleaved: bool) -> Target | None:
         spans, swapped = [], False
-        for name in stack.names:
+        for name in translation.names:
             if site := _only(self._unwrapped.get(name)):
-                span, stored_swapped = Span.whole(site), False
+                span, stored_swapped = RowSpan.whole(site), False
             elif name in self._aliases:
                 span, stored_swapped = self._aliases[name]
             else:
                 return None
             spans.append(span)
-            swapped = _is_swapped(stack, span.site) != stored_swapped
-        return stacked(spans, swapped, stack.head_size if interleaved else 0)
+            swapped = _is_swapped(translation, span.site) != stored_swapped
+        return stacked(spans, swapped, translation.head_size if interleaved else 0)
 
     @cached_property
     def _flat(self) -> dict[str, list[Site]]:
@@ -83,15 +87,15 @@ class Names:
         return _index((unwrapped(flat, in_model=True), site) for flat, sites in self._flat.items() for site in sites)
 
     @cached_property
-    def _aliases(self) -> dict[str, tuple[Span, bool]]:
+    def _aliases(self) -> dict[str, tuple[RowSpan, bool]]:
         """For a model that keeps the original names: where each diffusers layer is, and if it is swapped."""
         aliases = {}
         for flat, (site, *_) in self._unwrapped.items():
-            for stack in self._translations(flat):
-                heights = _heights(site, len(stack.names))
+            for translation in self._translations(flat):
+                heights = _heights(site, len(translation.names))
                 if min(heights) > 0 and sum(heights) == site.shape[0]:
-                    for name, span in zip(stack.names, _spans(site, heights), strict=True):
-                        aliases[name] = span, _is_swapped(stack, site)
+                    for name, span in zip(translation.names, _spans(site, heights), strict=True):
+                        aliases[name] = span, _is_swapped(translation, site)
         return aliases
 
 
@@ -108,8 +112,8 @@ def _only(sites: list[Site] | None) -> Site | None:
     return sites[0] if sites else None
 
 
-def _is_swapped(stack: Stack, site: Site) -> bool:
-    return stack.swapped and (not stack.only_pairs or site.size[0] == 2 * site.size[1])
+def _is_swapped(translation: Translation, site: Site) -> bool:
+    return translation.swapped and (not translation.only_pairs or site.size[0] == 2 * site.size[1])
 
 
 def _heights(site: Site, count: int) -> list[int]:
@@ -122,9 +126,9 @@ def _heights(site: Site, count: int) -> list[int]:
     return [rows // count] * count
 
 
-def _spans(site: Site, heights: Iterable[int]) -> list[Span]:
+def _spans(site: Site, heights: Iterable[int]) -> list[RowSpan]:
     spans, top = [], 0
     for height in heights:
-        spans.append(Span(site, top, top + height))
+        spans.append(RowSpan(site, top, top + height))
         top += height
     return spans

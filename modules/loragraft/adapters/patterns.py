@@ -1,51 +1,57 @@
-"""PEFT's `alpha_pattern` and `rank_pattern`: regular expressions, written by strangers.
+"""PEFT's `alpha_pattern` and `rank_pattern`: regular expressions that come with a downloaded file.
 
-Python cannot interrupt a match. So a pattern is refused if its text allows one match to take
-long, and all matches of a file share a budget of time.
+A regular expression can take years to fail, and Python's `re` cannot be interrupted. The `regex` package can, so it
+does the matching. diffusers and transformers both need it, so every host has it.
 """
 
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 MAX_PATTERN_LENGTH = 1000
-MAX_WAYS = 1 << 17
-MAX_GROUPS = 12
 MAX_SECONDS = 1.0
-_USUAL_LENGTH = 50
 
 _PLAIN_NAME = re.compile(r"(\^?)((?:[\w.-]|\\\.)+)\$?")
-_TOKEN = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]|\(\?:|\(\?<?[=!]|\(\?|\{[\d,]*\}|.", re.DOTALL)
-_DIGITS = (r"\d", "[0-9]", "[1-9]")
+# `regex` has no timeout for compiling, where it writes out every repeat: `((a{99}){99}){99}` would fill the memory.
+# So these are refused: a repeated group, a count of 100 or more, and an inline flag, which could disguise either.
+_UNBOUNDED = re.compile(r"\)[*+{]|\{\d{3}|\(\?[^:=!<]")
 
 
-class Clock:
-    """The processor time that a file's patterns have used."""
+class MatchBudget:
+    """The processor time that all the patterns of one file have used. Each of its PeftConfigs draws on it."""
 
     def __init__(self) -> None:
         self._used = 0.0
 
-    def charge(self, since: float) -> None:
-        self._used += time.thread_time() - since
+    @contextmanager
+    def charged(self) -> Iterator[None]:
+        """Raises ValueError once MAX_SECONDS are spent."""
+        start = time.thread_time()
+        yield
+        self._used += time.thread_time() - start
         if self._used > MAX_SECONDS:
             raise ValueError(f"the patterns take more than {MAX_SECONDS:g} s to match")
 
 
-class Patterns:
-    """Finds the first pattern that matches a module path's end, from a dot. Raises ValueError."""
+class ModulePatterns:
+    """The keys of one pattern table, in which a PeftConfig looks modules up. Raises ValueError for a bad pattern.
 
-    def __init__(self, patterns: Sequence[str], clock: Clock) -> None:
-        self._patterns, self._clock = patterns, clock
+    As in PEFT, the first pattern wins that matches the end of a module's path, from a dot.
+    """
+
+    def __init__(self, patterns: Sequence[str], budget: MatchBudget) -> None:
+        self._patterns, self._budget = patterns, budget
         # diffusers lists every module by name, so names are looked up, not tried one by one.
         self._names: dict[str, int] = {}
-        self._expressions: list[tuple[int, re.Pattern[str]]] = []
+        self._expressions: list[tuple[int, Any]] = []
         for index, pattern in enumerate(patterns):
             if plain := _PLAIN_NAME.fullmatch(pattern):
                 self._names.setdefault(plain[1] + _spelling(plain[2].replace("\\", "")), index)
             else:
-                start = time.thread_time()
-                self._expressions.append((index, _compile(pattern)))
-                clock.charge(start)
+                with budget.charged():
+                    self._expressions.append((index, _compile(pattern)))
 
     def first_match(self, module: str) -> str | None:
         words = module.split(".")
@@ -55,10 +61,13 @@ class Patterns:
         for index, expression in self._expressions:
             if index > first:
                 break
-            start = time.thread_time()
-            if expression.match(module):
-                first = index
-            self._clock.charge(start)
+            try:
+                with self._budget.charged():
+                    # Keep the GIL: waiting to get it back would count towards the timeout.
+                    if expression.match(module, timeout=MAX_SECONDS, concurrent=False):
+                        first = index
+            except TimeoutError as error:
+                raise ValueError(f"the pattern {self._patterns[index][:60]!r} takes too long to match") from error
         return None if first == none else self._patterns[first]
 
 
@@ -67,38 +76,13 @@ def _spelling(name: str) -> str:
     return name.replace("_", ".")
 
 
-def _compile(pattern: str) -> re.Pattern[str]:
-    too_large = len(pattern) > MAX_PATTERN_LENGTH or pattern.count("(") > MAX_GROUPS
-    if too_large or _ways(pattern) * max(len(pattern) / _USUAL_LENGTH, 1) > MAX_WAYS:
+def _compile(pattern: str) -> Any:
+    import regex  # type: ignore[import-untyped]  # few files need it
+
+    if len(pattern) > MAX_PATTERN_LENGTH or _UNBOUNDED.search(pattern):
         raise ValueError(f"the pattern {pattern[:60]!r} could take too long to match")
     try:
-        re.compile(pattern)  # on its own, its brackets must balance
-        return re.compile(rf"(?:.*\.)?(?:{pattern})$")
-    except (re.error, RecursionError, OverflowError) as error:
+        re.compile(pattern)  # PEFT's syntax is `re`'s, and the brackets must balance on their own
+        return regex.compile(rf"(?:.*\.)?(?:{pattern})$", regex.VERSION0)
+    except (re.error, regex.error, RecursionError, OverflowError) as error:
         raise ValueError(f"the pattern {pattern[:60]!r} is not valid ({error})") from error
-
-
-def _ways(pattern: str) -> float:
-    """A rough bound on the ways that matching can try, through every repeat and alternative."""
-    groups: list[tuple[float, float]] = []  # the enclosing groups' `finished` and `current`
-    finished, current, last = 0.0, 1.0, ""
-    for token in _TOKEN.findall(pattern):
-        repeat = token in ("*", "+") or (token.startswith("{") and len(token) > 1)
-        # Repeated groups backtrack exponentially; inline flags change what the text means.
-        if (repeat and last == ")") or token == "(?":
-            return float("inf")
-        if token.startswith("("):
-            groups.append((finished, current))
-            finished, current = 0.0, 1.0
-        elif token == ")" and groups:
-            inner = finished + current
-            finished, current = groups.pop()
-            current *= inner
-        elif token == "|":
-            finished, current = finished + current, 1.0
-        elif repeat:
-            current *= 8 if last in _DIGITS else 32
-        elif token == "?" and last not in ("*", "+"):
-            current *= 2
-        last = token
-    return finished + current

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from loragraft.adapters.contents import Contents
 from loragraft.adapters.families import LONE_MAGNITUDE, MAGNITUDES
-from loragraft.adapters.keys import Group
+from loragraft.adapters.file_contents import FileContents
+from loragraft.adapters.keys import KeyGroup
 
 _LOOSE_ALPHAS = ("ss_network_alpha", "lora_alpha")
 _DECLARED_MODELS = ("modelspec.architecture", "ss_base_model_version")
@@ -34,18 +34,18 @@ class Summary:
 
 def describe(path: str | os.PathLike[str]) -> Summary:
     """Raises AdapterError for a file that no model could use."""
-    contents = Contents(path)
-    header, readings = contents.header, contents.readings.values()
+    contents = FileContents(path)
+    header, parsed_names = contents.header, contents.parsed_names.values()
     ranks = Counter(rank for group in contents.groups for rank in _ranks(group))
     return Summary(
         path=str(contents.path),
-        bytes=header.version[0],
+        bytes=header.stamp.size,
         tensors=len(header.entries),
         families=family_names(contents.groups),
         ranks=dict(sorted(ranks.items())),
-        components=dict(Counter(reading.component.strip("<>") or "denoiser" for reading in readings)),
+        components=dict(Counter(parsed.component.strip("<>") or "denoiser" for parsed in parsed_names)),
         dtypes=sorted({entry.dtype for entry in header.entries if len(entry.shape) > 0}),
-        dialects=sorted({reading.writer or "bare" for reading in readings}),
+        dialects=sorted({parsed.writer or "bare" for parsed in parsed_names}),
         base_model=contents.recognised[1] if contents.recognised else None,
         declared_model=next(
             (header.metadata[name][:100] for name in _DECLARED_MODELS if name in header.metadata), None
@@ -56,12 +56,12 @@ def describe(path: str | os.PathLike[str]) -> Summary:
     )
 
 
-def family_names(groups: Iterable[Group]) -> dict[str, int]:
+def family_names(groups: Iterable[KeyGroup]) -> dict[str, int]:
     """Each family's name and its number of modules, the commonest first."""
     return dict(Counter(map(_family_name, groups)).most_common())
 
 
-def notes(contents: Contents) -> list[str]:
+def notes(contents: FileContents) -> list[str]:
     """What the user should know about a file, whatever the model."""
     configs = contents.configs.all()
     said = [
@@ -79,12 +79,12 @@ def notes(contents: Contents) -> list[str]:
     return said
 
 
-def _ranks(group: Group) -> set[int]:
+def _ranks(group: KeyGroup) -> set[int]:
     ranks = (group.family.rank_of(part.roles) for part in group.parts() if group.family)
     return {rank for rank in ranks if rank is not None}
 
 
-def _family_name(group: Group) -> str:
+def _family_name(group: KeyGroup) -> str:
     name = group.family.name if group.family else ""
     if group.family is LONE_MAGNITUDE or not any(role in group for role in MAGNITUDES):
         return name

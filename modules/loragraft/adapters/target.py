@@ -12,15 +12,15 @@ from loragraft.adapters.families import Misfit
 from loragraft.deltas import Delta, Index, Site
 
 
-class Span(NamedTuple):
-    """Rows `start` to `stop` of a layer."""
+class RowSpan(NamedTuple):
+    """Rows `start` to `stop` of one layer: a part of a fused layer, or all of a plain one."""
 
     site: Site
     start: int
     stop: int
 
     @classmethod
-    def whole(cls, site: Site) -> "Span":
+    def whole(cls, site: Site) -> "RowSpan":
         return cls(site, 0, site.shape[0])
 
     @property
@@ -32,7 +32,7 @@ class Span(NamedTuple):
         """A transposed convolution's bias goes with its columns, not its rows."""
         return self.site.bias_size if self.height == self.site.shape[0] else self.height
 
-    def overlaps(self, other: "Span") -> bool:
+    def overlaps(self, other: "RowSpan") -> bool:
         return self.site is other.site and self.start < other.stop and other.start < self.stop
 
     def place(self, delta: Delta) -> Delta:
@@ -44,9 +44,12 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Target:
-    """Row i of the stacked spans is the file's row `order[i]`."""
+    """The model's rows that one module name in a file stands for, as a lookup of that name gives them.
 
-    spans: tuple[Span, ...]
+    A fused `qkv` in the file may span three layers. Row i of the stacked spans is the file's row `order[i]`.
+    """
+
+    spans: tuple[RowSpan, ...]
     order: Tensor | None = None
 
     @property
@@ -65,7 +68,7 @@ class Target:
         for span, top in self._tops():
             first, last = max(start - top, 0), min(stop - top, span.height)
             if first < last:
-                spans.append(Span(span.site, span.start + first, span.start + last))
+                spans.append(RowSpan(span.site, span.start + first, span.start + last))
         return Target(tuple(spans))
 
     def weight(self) -> Tensor:
@@ -81,7 +84,7 @@ class Target:
         ]
         return self._stacked(parts)
 
-    def cut(self, delta: Delta, weight: Callable[[], Tensor]) -> Iterator[tuple[Span, Delta]]:
+    def cut(self, delta: Delta, weight: Callable[[], Tensor]) -> Iterator[tuple[RowSpan, Delta]]:
         """Each span's share of `delta`. `weight` is called if a term mixes rows of several spans."""
         if len(self.spans) == 1 and self.order is None:
             yield self.spans[0], delta
@@ -90,7 +93,7 @@ class Target:
             rows: Index = slice(top, top + span.height)
             yield span, delta.select(rows if self.order is None else self.order[rows], None, weight)
 
-    def _tops(self) -> Iterator[tuple[Span, int]]:
+    def _tops(self) -> Iterator[tuple[RowSpan, int]]:
         top = 0
         for span in self.spans:
             yield span, top
@@ -101,7 +104,7 @@ class Target:
         return stacked if self.order is None else stacked[self.order.argsort().to(stacked.device)]
 
 
-def stacked(spans: list[Span], swapped: bool = False, head_size: int = 0) -> Target:
+def stacked(spans: list[RowSpan], swapped: bool = False, head_size: int = 0) -> Target:
     """`swapped`: the file's halves change places. `head_size`: its rows come from each span in turn."""
     if len({math.prod(span.site.shape[1:]) for span in spans}) > 1:
         raise Misfit("shape mismatch: the layers that it spans differ in width")
@@ -115,7 +118,7 @@ def stacked(spans: list[Span], swapped: bool = False, head_size: int = 0) -> Tar
     joined = spans[:1]
     for span in spans[1:]:
         if span.site is joined[-1].site and span.start == joined[-1].stop:
-            joined[-1] = Span(span.site, joined[-1].start, span.stop)
+            joined[-1] = RowSpan(span.site, joined[-1].start, span.stop)
         else:
             joined.append(span)
     return Target(tuple(joined), order)

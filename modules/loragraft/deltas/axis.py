@@ -49,7 +49,7 @@ def gain(tensor: Tensor, gains: Tensor | None, dim: int) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class Axis:
-    """Maps an inner axis of `inner` positions to an outer one: outer[i] = gain[i] · inner[index[i]].
+    """One side of a Framed term: it maps `inner` positions to outer ones, outer[i] = gain[i] · inner[index[i]].
 
     A position that stands for nothing has gain 0, so any run of operations stays one Axis.
     """

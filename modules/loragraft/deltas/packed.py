@@ -12,7 +12,7 @@ from torch.nn import functional
 from loragraft.deltas.term import LowRank, Term
 
 LEAST_GAIN = 2.0**-14
-"""float16 holds no less at full precision."""
+"""The smallest normal float16: a smaller gain would lose precision."""
 
 
 @dataclass(frozen=True, eq=False)

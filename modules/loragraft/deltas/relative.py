@@ -19,6 +19,8 @@ class MixesParts(ValueError):
 
 @dataclass(frozen=True, eq=False)
 class Diagonal(Term):
+    """diag(values): a gain on each row or column, as DoRA and IA3 put on one side of a Relative."""
+
     values: Tensor
     parts = ("values",)
 

@@ -1,4 +1,9 @@
-"""What a file says it holds, checked before anything is believed. Safetensors needs no torch."""
+"""What a file says it holds, checked before anything is believed. A safetensors header is read without torch.
+
+The safetensors package is not used for reading. Its `safe_open` (0.8) refuses a whole file over bytes after the last
+tensor, a number in the metadata or one unknown dtype, and holds the GIL while it reads, which stalls a WebUI. Before
+0.8 it can only map the file, which on Windows then can't be replaced or deleted while a tensor of it lives.
+"""
 
 import json
 import math
@@ -8,6 +13,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from loragraft.errors import AdapterError
+from loragraft.files.stamp import FileStamp, file_stamp
+from loragraft.files.suffixes import PICKLE_SUFFIXES
 
 MAX_HEADER_BYTES = 32 << 20
 MAX_TENSORS = 50_000
@@ -16,7 +23,6 @@ MAX_DIMENSIONS = 8
 _MAX_JSON_CONTAINERS = 1_000_000
 
 PEFT_FILES = ("adapter_model.safetensors", "adapter_model.bin", "pytorch_lora_weights.safetensors")
-PICKLE_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin")
 
 # safetensors' name: torch's name, bytes per element
 _DTYPES = {
@@ -36,7 +42,7 @@ DTYPES = frozenset(name for name, _ in _DTYPES.values())
 
 
 class TensorInfo(NamedTuple):
-    """One tensor. `dtype` is torch's name for it; `start` and `size` count bytes of the file."""
+    """One tensor in a Header. `dtype` is torch's name for it; `start` and `size` count bytes of the file."""
 
     key: str
     dtype: str
@@ -47,13 +53,28 @@ class TensorInfo(NamedTuple):
 
 @dataclass
 class Header:
+    """A file's list of tensors and its metadata, from `read_header`. A TensorReader takes it to read the values."""
+
     path: Path
-    version: tuple[int, ...]
+    stamp: FileStamp
     entries: list[TensorInfo] = field(default_factory=list)
     metadata: dict[str, str] = field(default_factory=dict)
     pickled: bool = False
     others: list[str] = field(default_factory=list)
     """A pickle's keys that hold no tensor."""
+
+    @property
+    def version(self) -> tuple[int, ...]:
+        """The stamp without the time that a chmod or a backup moves, since neither should end a long restore.
+
+        A restore's journal is named after this tuple's text, so its order is part of that stored format.
+        """
+        return self.stamp.size, self.stamp.modified_ns, self.stamp.inode
+
+    def check_unchanged(self) -> None:
+        """Raises AdapterError if the file is no longer the one that was listed, or OSError if it is gone."""
+        if Header(self.path, file_stamp(self.path)).version != self.version:
+            raise refusal(self.path, "it changed while it was being read; try again")
 
 
 def refusal(path: Path, cause: str) -> AdapterError:
@@ -74,27 +95,21 @@ def locate(path: str | os.PathLike[str]) -> Path:
         raise refusal(given, f"cannot be read ({error.strerror})") from error
 
 
-def version_of(status: os.stat_result) -> tuple[int, ...]:
-    """Differs once a file has been rewritten or replaced."""
-    return status.st_size, status.st_mtime_ns, status.st_ino
-
-
 def read_header(given: str | os.PathLike[str]) -> Header:
     path = locate(given)
     try:
+        header = Header(path, file_stamp(path))
         with path.open("rb") as file:
-            status = os.fstat(file.fileno())
-            header = Header(path, version_of(status))
             opening = file.read(64)
-            if opening[8:9] == b"{":
-                length = _header_length(path, opening, status.st_size)
+            if opening[8:9] == b"{":  # safetensors: 8 bytes of length, then a JSON object
+                length = _header_length(path, opening, header.stamp.size)
                 file.seek(8)
-                _fill(header, file.read(length), status.st_size)
+                _parse_listing(header, file.read(length), header.stamp.size)
                 return header
     except OSError as error:
         raise refusal(path, f"cannot be read ({error.strerror})") from error
     if path.suffix.lower() not in PICKLE_SUFFIXES or not opening.startswith((b"PK", b"\x80")):
-        raise refusal(path, _what_it_is(opening))
+        raise refusal(path, _diagnose_download(opening))
     from loragraft.files.pickles import list_pickle  # only pickles need torch
 
     list_pickle(header)
@@ -120,7 +135,7 @@ def check_limits(header: Header, count: int, longest_key: int) -> None:
         raise refusal(header.path, cause)
 
 
-def _what_it_is(opening: bytes) -> str:
+def _diagnose_download(opening: bytes) -> str:
     if not opening:
         return "the file is empty"
     if opening.startswith(b"version https://git-lfs"):
@@ -146,7 +161,7 @@ def _header_length(path: Path, opening: bytes, file_size: int) -> int:
     return length
 
 
-def _fill(header: Header, raw: bytes, file_size: int) -> None:
+def _parse_listing(header: Header, raw: bytes, file_size: int) -> None:
     try:
         listing = parse_json(raw)
     except ValueError as error:
@@ -156,7 +171,7 @@ def _fill(header: Header, raw: bytes, file_size: int) -> None:
         header.metadata = {key: text for key, text in metadata.items() if isinstance(text, str)}
     check_limits(header, len(listing), max(map(len, listing), default=0))
     base = 8 + len(raw)
-    header.entries = [_entry(header.path, key, listing[key], base) for key in sorted(listing)]
+    header.entries = [_parse_entry(header.path, key, listing[key], base) for key in sorted(listing)]
     needed = max((entry.start + entry.size for entry in header.entries), default=0)
     if needed > file_size:
         cause = f"cut short: its header claims {needed:,} bytes, but it has {file_size:,}"
@@ -165,7 +180,7 @@ def _fill(header: Header, raw: bytes, file_size: int) -> None:
         raise refusal(header.path, "damaged: its tensors overlap")
 
 
-def _entry(path: Path, key: str, listed: Any, base: int) -> TensorInfo:
+def _parse_entry(path: Path, key: str, listed: Any, base: int) -> TensorInfo:
     try:
         name, shape, (start, stop) = listed["dtype"], tuple(listed["shape"]), listed["data_offsets"]
         dtype, width = _DTYPES.get(name, (str(name), 0))

@@ -1,4 +1,4 @@
-"""`.pt`, `.ckpt` and `.bin` files, through torch's restricted unpickler and nothing else."""
+"""`.pt`, `.pth`, `.ckpt` and `.bin` files, through torch's restricted unpickler and nothing else."""
 
 import pickle
 import re
@@ -24,7 +24,8 @@ def list_pickle(header: Header) -> None:
         dtype, size = str(tensor.dtype).removeprefix("torch."), tensor.numel() * tensor.itemsize
         header.entries.append(TensorInfo(key, dtype, tuple(tensor.shape), size=size))
     # A view can repeat one stored number any number of times.
-    if (claimed := sum(entry.size for entry in header.entries)) > _MAX_INFLATION * header.version[0]:
+    claimed = sum(entry.size for entry in header.entries)
+    if claimed > _MAX_INFLATION * header.stamp.size:
         raise refusal(header.path, f"damaged: it claims {claimed:,} bytes of tensors")
 
 
@@ -55,7 +56,7 @@ def _check_archive(header: Header) -> None:
         return
     with zipfile.ZipFile(header.path) as archive:
         members = archive.infolist()
-    if sum(member.file_size for member in members) > _MAX_INFLATION * header.version[0]:
+    if sum(member.file_size for member in members) > _MAX_INFLATION * header.stamp.size:
         raise ValueError(f"it unpacks to more than {_MAX_INFLATION} times its size")
     if any(m.filename.endswith("data.pkl") and m.file_size > _MAX_PROGRAM_BYTES for m in members):
         raise ValueError(f"its index is larger than {_MAX_PROGRAM_BYTES:,} bytes")

@@ -1,6 +1,5 @@
 """Reads tensors' values. The file is open only within a call, and is never mapped."""
 
-import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import BinaryIO
@@ -8,16 +7,16 @@ from typing import BinaryIO
 import torch
 from torch import Tensor
 
-from loragraft.files.header import Header, TensorInfo, refusal, version_of
+from loragraft.files.header import Header, TensorInfo, refusal
 from loragraft.files.pickles import load_pickle
 
 THREADS, THREAD_BYTES = 4, 4_000_000
-"""Filling fresh memory takes as long as all else in a LoRA's first use. A thread is worth starting for so much."""
+"""At most THREADS read at once, one per THREAD_BYTES: filling new memory is about half of a LoRA's first use."""
 BATCH_BYTES = 64_000_000
 
 
 class TensorReader:
-    """A file's values, on the CPU."""
+    """Reads the tensors that a Header lists, to the CPU, for adapters and for a restore's reference."""
 
     def __init__(self, header: Header) -> None:
         self._header = header
@@ -45,8 +44,7 @@ class TensorReader:
         path = self._header.path
         try:
             with path.open("rb") as file:
-                if version_of(os.fstat(file.fileno())) != self._header.version:
-                    raise refusal(path, "it changed while it was being read; try again")
+                self._header.check_unchanged()
                 return {entry.key: self._read(file, entry) for entry in entries}
         except OSError as error:
             raise refusal(path, f"cannot be read ({error.strerror})") from error
@@ -63,8 +61,8 @@ class TensorReader:
         return raw.view(getattr(torch, entry.dtype)).view(entry.shape)
 
 
-class Outlines(TensorReader):
-    """The same tensors on the meta device, from the header alone."""
+class MetaTensorReader(TensorReader):
+    """Gives empty tensors on the meta device, so that `inspect` can build terms from the header alone."""
 
     def read(self, entries: Iterable[TensorInfo]) -> dict[str, Tensor]:
         return {

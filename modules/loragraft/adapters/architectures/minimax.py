@@ -1,9 +1,9 @@
 """MiniMax H3."""
 
-from loragraft.adapters.architectures.table import TOP, Architecture, Leaves, Stack, qkv, swapped
+from loragraft.adapters.architectures.table import TOP, Architecture, Leaves, Translation, qkv, swapped
 
 _BLOCK: Leaves = {
-    "attn.qkv_proj": Stack(qkv("attn"), head_size=128),
+    "attn.qkv_proj": Translation(qkv("attn"), head_size=128),
     "attn.out_proj": "attn.to_out.0",
     "attn.q_norm": "attn.norm_q",
     "attn.k_norm": "attn.norm_k",

@@ -12,8 +12,8 @@ def flatten(name: str) -> str:
 
 
 @dataclass(frozen=True)
-class Stack:
-    """The diffusers layers that one original layer holds, top to bottom."""
+class Translation:
+    """The diffusers layers that one original layer holds, top to bottom: an entry of an Architecture's table."""
 
     names: tuple[str, ...]
     swapped: bool = False
@@ -24,15 +24,15 @@ class Stack:
     """DiffSynth's files take their rows in turn from each layer, this many at a time."""
 
 
-def swapped(name: str, only_pairs: bool = False) -> Stack:
-    return Stack((name,), swapped=True, only_pairs=only_pairs)
+def swapped(name: str, only_pairs: bool = False) -> Translation:
+    return Translation((name,), swapped=True, only_pairs=only_pairs)
 
 
 def qkv(parent: str) -> tuple[str, str, str]:
     return f"{parent}.to_q", f"{parent}.to_k", f"{parent}.to_v"
 
 
-Leaves = Mapping[str, str | tuple[str, ...] | Stack]
+Leaves = Mapping[str, str | tuple[str, ...] | Translation]
 TOP = ("", "")
 
 
@@ -53,32 +53,32 @@ class Architecture:
     hints: Mapping[str, str] = field(default_factory=dict)
     scopes: Mapping[tuple[str, str], Leaves] = field(default_factory=dict)
 
-    def translate(self, flat: str) -> Stack | None:
+    def translate(self, flat: str) -> Translation | None:
         """The flat diffusers names for a flat original name, or None if there is no other name."""
         for pattern, prefix, leaves in self._rules:
             if match := pattern.fullmatch(flat):
                 leaf = match["leaf"] or ""
-                stack = leaves.get(leaf) or Stack((leaf,))
+                translation = leaves.get(leaf) or Translation((leaf,))
                 parent = prefix.replace("#", match.groupdict().get("index", ""))
-                names = tuple(f"{parent}_{name}".strip("_") for name in stack.names)
+                names = tuple(f"{parent}_{name}".strip("_") for name in translation.names)
                 if names == (flat,):
                     return None
-                return Stack(names, stack.swapped, stack.only_pairs, stack.head_size)
+                return Translation(names, translation.swapped, translation.only_pairs, translation.head_size)
         return None
 
     @cached_property
-    def _rules(self) -> list[tuple[re.Pattern[str], str, dict[str, Stack]]]:
+    def _rules(self) -> list[tuple[re.Pattern[str], str, dict[str, Translation]]]:
         rules = []
         for (original, diffusers), leaves in self.scopes.items():
             prefix = re.escape(flatten(original)).replace(r"\#", r"(?P<index>\d+)")
             pattern = f"{prefix}(?:_(?P<leaf>.+))?" if prefix else "(?P<leaf>.+)"
-            stacks = {flatten(leaf): _flat_stack(target) for leaf, target in leaves.items()}
-            rules.append((re.compile(pattern), flatten(diffusers), stacks))
+            translations = {flatten(leaf): _flattened(target) for leaf, target in leaves.items()}
+            rules.append((re.compile(pattern), flatten(diffusers), translations))
         return rules
 
 
-def _flat_stack(target: str | tuple[str, ...] | Stack) -> Stack:
-    if not isinstance(target, Stack):
-        target = Stack((target,) if isinstance(target, str) else target)
+def _flattened(target: str | tuple[str, ...] | Translation) -> Translation:
+    if not isinstance(target, Translation):
+        target = Translation((target,) if isinstance(target, str) else target)
     names = tuple(map(flatten, target.names))
-    return Stack(names, target.swapped, target.only_pairs, target.head_size)
+    return Translation(names, target.swapped, target.only_pairs, target.head_size)

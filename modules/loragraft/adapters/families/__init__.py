@@ -1,7 +1,7 @@
 """The adapter families: how each is recognised. Imports no torch.
 
 Each family's module has `check(group, shape)`, which raises Misfit unless the group's shapes suit
-a weight of `shape`, and `build(source)`, which gives the Delta.
+a weight of `shape`, and `build(values)`, which gives the Delta.
 """
 
 import importlib
@@ -15,15 +15,17 @@ from loragraft.files.header import TensorInfo
 
 
 class Misfit(Exception):
-    """A group cannot be used. The message says why, for the report."""
+    """Raised by a family or a lookup for a key group that can't be used. The report lists it with this message."""
 
 
 @dataclass(frozen=True)
 class Family:
-    """`roles` tell that a group is of this family, and `extras` may come with them.
+    """One kind of adapter, as a line of FAMILIES: how to recognise it, and the file of this folder that builds it.
 
-    The rank is the first dimension of the first role in `rank`. The layer's height and width are
-    the products of the first dimensions of `rows` and of the second of `cols`.
+    A role is what a tensor is to its family. In a key it is spelled as itself, unless `keys.py` has other spellings.
+    Any of `roles` tells that a key group is of this family, and `extras` may come with them.
+    `rank`, `rows` and `cols` are optional, and serve descriptions. The rank is the first dimension of the first role
+    in `rank`. The layer's height and width are the products of the first dimensions of `rows` and the second of `cols`.
     """
 
     name: str

@@ -6,21 +6,21 @@ import torch
 from torch import Tensor
 
 from loragraft.adapters.families import Misfit, oft, shapes
-from loragraft.adapters.keys import Group
-from loragraft.adapters.source import Source
+from loragraft.adapters.group_values import GroupValues
+from loragraft.adapters.keys import KeyGroup
 from loragraft.deltas import BlockDiagonal, Chain, Delta, Term
 
 
-def check(group: Group, shape: shapes.Shape) -> None:
+def check(group: KeyGroup, shape: shapes.Shape) -> None:
     stages, *blocks = group.shape("oft_blocks")
     oft.check_blocks(group, tuple(blocks), shape)
     if "oft_diag" in group or blocks[1] % 2 or stages > 32 or blocks[0] % 2 ** (stages - 1):
         raise Misfit(f"shape mismatch: {stages} stages of {blocks} make no butterfly")
 
 
-def build(source: Source) -> Delta:
-    stages = [_stage(index, blocks) for index, blocks in enumerate(oft.rotations(source))]
-    return oft.rescaled(source, None if source.any_zero("oft_blocks") else functools.reduce(Chain, stages))
+def build(values: GroupValues) -> Delta:
+    stages = [_stage(index, blocks) for index, blocks in enumerate(oft.rotations(values))]
+    return oft.rescaled(values, None if values.any_zero("oft_blocks") else functools.reduce(Chain, stages))
 
 
 def _stage(index: int, blocks: Tensor) -> Term:

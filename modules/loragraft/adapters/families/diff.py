@@ -1,32 +1,32 @@
 """Differences of a weight or a bias, added as they are. They may stand beside any other family."""
 
 from loragraft.adapters.families import shapes
-from loragraft.adapters.keys import Group
-from loragraft.adapters.source import Source
+from loragraft.adapters.group_values import GroupValues
+from loragraft.adapters.keys import KeyGroup
 from loragraft.deltas import Delta, Dense
 
 
-def check(group: Group, shape: shapes.Shape) -> None:
+def check(group: KeyGroup, shape: shapes.Shape) -> None:
     if "diff" in group:
         shapes.fit_whole(group, "diff", shape)
 
 
-def build(source: Source) -> Delta:
+def build(values: GroupValues) -> Delta:
     delta = Delta()
-    if "diff" in source:
-        values = source.read("diff").reshape(source.size)
-        delta = Delta(() if source.any_zero("diff") else (Dense(values),))
-    if "diff_b" in source:
-        bias = source.vector("diff_b")
-        delta = Delta(delta.terms, None if source.any_zero("diff_b") else bias)
-    if "set_bias" in source:
-        delta = added(delta, new_bias(source, "set_bias"))
+    if "diff" in values:
+        difference = values.read("diff").reshape(values.size)
+        delta = Delta(() if values.any_zero("diff") else (Dense(difference),))
+    if "diff_b" in values:
+        bias = values.vector("diff_b")
+        delta = Delta(delta.terms, None if values.any_zero("diff_b") else bias)
+    if "set_bias" in values:
+        delta = added(delta, new_bias(values, "set_bias"))
     return delta
 
 
-def new_bias(source: Source, role: str) -> Delta:
-    bias = source.bias()
-    return Delta(bias=source.vector(role) - (0 if bias is None else bias))
+def new_bias(values: GroupValues, role: str) -> Delta:
+    bias = values.bias()
+    return Delta(bias=values.vector(role) - (0 if bias is None else bias))
 
 
 def added(first: Delta, second: Delta) -> Delta:

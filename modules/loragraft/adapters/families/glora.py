@@ -5,19 +5,19 @@ import math
 import torch
 
 from loragraft.adapters.families import Misfit, shapes
-from loragraft.adapters.keys import Group
-from loragraft.adapters.source import Source
+from loragraft.adapters.group_values import GroupValues
+from loragraft.adapters.keys import KeyGroup
 from loragraft.deltas import Delta, LowRank
 
 
-def _layout(group: Group, shape: shapes.Shape) -> tuple[str, str, str, str]:
+def _layout(group: KeyGroup, shape: shapes.Shape) -> tuple[str, str, str, str]:
     """The roles in the order in which they are multiplied."""
     shapes.need(group, "a1", "a2", "b1", "b2")
     newer = shapes.matrix(group, "a1")[0] == shape[1] and shapes.matrix(group, "b1")[0] == shape[0]
     return ("a1", "a2", "b1", "b2") if newer else ("a2", "a1", "b2", "b1")
 
 
-def check(group: Group, shape: shapes.Shape) -> None:
+def check(group: KeyGroup, shape: shapes.Shape) -> None:
     if len(shape) < 2:
         raise Misfit(f"shape mismatch: GLoRA needs a matrix, and the layer is {list(shape)}")
     mix_up, mix_down, up, down = _layout(group, shape)
@@ -29,20 +29,20 @@ def check(group: Group, shape: shapes.Shape) -> None:
     shapes.fit(shapes.product(group, mix_up, mix_down), (shape[1], shape[1]))
 
 
-def build(source: Source) -> Delta:
-    mix_up, mix_down, up, down = _layout(source.group, source.shape)
-    scale = source.scale(source.group.shape(down)[0])
-    added = LowRank(source.matrix(up), source.with_core("bm", down), scale=scale)
-    mixing = LowRank(source.matrix(mix_up).float(), source.matrix(mix_down).float())
-    terms = [] if source.any_zero(up, down) else [added]
-    if not source.any_zero(mix_up, mix_down):
-        terms.append(_through_weight(source, mixing).scaled(scale))
+def build(values: GroupValues) -> Delta:
+    mix_up, mix_down, up, down = _layout(values.group, values.shape)
+    scale = values.scale(values.group.shape(down)[0])
+    added = LowRank(values.matrix(up), values.with_core("bm", down), scale=scale)
+    mixing = LowRank(values.matrix(mix_up).float(), values.matrix(mix_down).float())
+    terms = [] if values.any_zero(up, down) else [added]
+    if not values.any_zero(mix_up, mix_down):
+        terms.append(_through_weight(values, mixing).scaled(scale))
     return Delta(tuple(terms))
 
 
-def _through_weight(source: Source, mixing: LowRank) -> LowRank:
+def _through_weight(values: GroupValues, mixing: LowRank) -> LowRank:
     """W · mixing, where `mixing` acts on a convolution's channels at each place of its kernel."""
-    kernel, weight = math.prod(source.shape[2:]), source.weight()
+    kernel, weight = math.prod(values.shape[2:]), values.weight()
     up = torch.einsum("oik,ir->ork", weight.unflatten(1, (-1, kernel)), mixing.up.to(weight.device))
     down = torch.einsum("ri,kl->rkil", mixing.down, torch.eye(kernel, device=mixing.device))
-    return LowRank(up.flatten(1).to(mixing.device), down.reshape(-1, source.size[1]))
+    return LowRank(up.flatten(1).to(mixing.device), down.reshape(-1, values.size[1]))

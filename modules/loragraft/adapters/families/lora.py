@@ -1,12 +1,12 @@
 """LoRA, LoCon, rsLoRA and DyLoRA: s · up · down, with an optional Tucker core between."""
 
 from loragraft.adapters.families import shapes
-from loragraft.adapters.keys import Group
-from loragraft.adapters.source import Source
+from loragraft.adapters.group_values import GroupValues
+from loragraft.adapters.keys import KeyGroup
 from loragraft.deltas import Delta, LowRank
 
 
-def check(group: Group, shape: shapes.Shape) -> None:
+def check(group: KeyGroup, shape: shapes.Shape) -> None:
     shapes.need(group, "down", "up")
     if "mid" in group:
         rows, rank = shapes.matrix(group, "up")
@@ -16,11 +16,11 @@ def check(group: Group, shape: shapes.Shape) -> None:
     shapes.fit(size, shape)
 
 
-def build(source: Source) -> Delta:
-    scale = source.scale(source.group.shape("down")[0])
-    up = source.matrix("up")
-    down = source.with_core("mid", "down")
-    bias = source.vector("up_bias") * scale if "up_bias" in source else None
-    if source.any_zero("up", "down", "mid"):
+def build(values: GroupValues) -> Delta:
+    scale = values.scale(values.group.shape("down")[0])
+    up = values.matrix("up")
+    down = values.with_core("mid", "down")
+    bias = values.vector("up_bias") * scale if "up_bias" in values else None
+    if values.any_zero("up", "down", "mid"):
         return Delta(bias=bias)
     return Delta((LowRank(up, down, scale=scale),), bias)

@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 from loragraft.adapters.families import Misfit, oft, shapes
-from loragraft.adapters.keys import Group
-from loragraft.adapters.source import Source
+from loragraft.adapters.group_values import GroupValues
+from loragraft.adapters.keys import KeyGroup
 from loragraft.deltas import BlockDiagonal, Delta, Relative
 from loragraft.files.header import refusal
 
 MAX_SERIES_TERMS = 32
 
 
-def check(group: Group, shape: shapes.Shape) -> None:
+def check(group: KeyGroup, shape: shapes.Shape) -> None:
     if "oft_R" in group and "oft_embedding_R" in group:
         raise Misfit("it holds both oft_R and oft_embedding_R")
     count, entries = shapes.matrix(group, _role(group))
@@ -23,24 +23,24 @@ def check(group: Group, shape: shapes.Shape) -> None:
         raise Misfit(f"shape mismatch: {count} triangles of {entries} do not tile the layer's {cols} inputs")
 
 
-def build(source: Source) -> Delta:
-    role = _role(source.group)
-    triangles = source.matrix(role).float()
+def build(values: GroupValues) -> Delta:
+    role = _role(values.group)
+    triangles = values.matrix(role).float()
     size = _block_size(triangles.shape[1])
-    if source.any_zero(role):
+    if values.any_zero(role):
         return Delta()
-    if "scaled_oft" in source:
+    if "scaled_oft" in values:
         triangles = triangles / (2 * math.sqrt(size - 1))
-    offsets = _offsets(source, _skew(triangles, size)).expand(source.size[1] // size, -1, -1)
+    offsets = _offsets(values, _skew(triangles, size)).expand(values.size[1] // size, -1, -1)
     # A linear layer turns its input, which is W·Rᵀ. An embedding turns its output, and OneTrainer's
     # convolutions their weight: both are W·R.
-    by_onetrainer = "scaled_oft" in source or source.group.module.startswith("lora_")
-    as_it_is = role == "oft_embedding_R" or (by_onetrainer and len(source.shape) > 2)
+    by_onetrainer = "scaled_oft" in values or values.group.module.startswith("lora_")
+    as_it_is = role == "oft_embedding_R" or (by_onetrainer and len(values.shape) > 2)
     blocks = offsets if as_it_is else offsets.mT
-    return Delta((Relative(source.size, right=BlockDiagonal(blocks.contiguous())),))
+    return Delta((Relative(values.size, right=BlockDiagonal(blocks.contiguous())),))
 
 
-def _role(group: Group) -> str:
+def _role(group: KeyGroup) -> str:
     return "oft_R" if "oft_R" in group else "oft_embedding_R"
 
 
@@ -56,9 +56,9 @@ def _skew(triangles: Tensor, size: int) -> Tensor:
     return upper - upper.mT
 
 
-def _offsets(source: Source, skew: Tensor) -> Tensor:
+def _offsets(values: GroupValues, skew: Tensor) -> Tensor:
     """R − I: by default PEFT's series 2Q + 2Q² + 2Q³ + Q⁴; else the exact transform, which turns the other way."""
-    config = source.config
+    config = values.config
     fields = config.fields if config else {}
     if config and fields.get("coft"):
         bound = (config.number("eps") or 6e-5) / math.sqrt(skew.shape[0])
@@ -67,7 +67,7 @@ def _offsets(source: Source, skew: Tensor) -> Tensor:
         return oft.cayley_offsets(-skew)
     count = int((config.number("num_cayley_neumann_terms") if config else None) or 5)
     if count > MAX_SERIES_TERMS:
-        raise refusal(source.path, f"num_cayley_neumann_terms is {count}; the limit is {MAX_SERIES_TERMS}")
+        raise refusal(values.path, f"num_cayley_neumann_terms is {count}; the limit is {MAX_SERIES_TERMS}")
     total, power = torch.zeros_like(skew), skew
     for weight in _series(count):
         total, power = total + weight * power, power @ skew

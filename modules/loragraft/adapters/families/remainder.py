@@ -3,14 +3,14 @@
 from torch import Tensor
 
 from loragraft.adapters.families import Misfit, shapes
-from loragraft.adapters.keys import Group
-from loragraft.adapters.source import Source
+from loragraft.adapters.group_values import GroupValues
+from loragraft.adapters.keys import KeyGroup
 from loragraft.deltas import Delta, Dense
 
 _SPARSE = ("bias_indices", "bias_values", "bias_size")
 
 
-def check(group: Group, shape: shapes.Shape) -> None:
+def check(group: KeyGroup, shape: shapes.Shape) -> None:
     if "bias" in group:
         shapes.fit_whole(group, "bias", shape)
     if any(role in group for role in _SPARSE):
@@ -20,21 +20,21 @@ def check(group: Group, shape: shapes.Shape) -> None:
             raise Misfit("its sparse remainder's indices, values and size disagree")
 
 
-def build(source: Source) -> Delta:
-    matrices = [source.read("bias").reshape(source.size)] if "bias" in source else []
-    if "bias_values" in source:
-        matrices.append(_from_sparse(source))
-    return Delta(tuple(Dense(matrix, scale=source.last_scale) for matrix in matrices))
+def build(values: GroupValues) -> Delta:
+    matrices = [values.read("bias").reshape(values.size)] if "bias" in values else []
+    if "bias_values" in values:
+        matrices.append(_from_sparse(values))
+    return Delta(tuple(Dense(matrix, scale=values.last_scale) for matrix in matrices))
 
 
-def _from_sparse(source: Source) -> Tensor:
-    values = source.read("bias_values").flatten()
-    matrix = values.new_zeros(source.size)
-    if values.is_meta:
+def _from_sparse(values: GroupValues) -> Tensor:
+    nonzeros = values.read("bias_values").flatten()
+    matrix = nonzeros.new_zeros(values.size)
+    if nonzeros.is_meta:
         return matrix
-    size, indices = source.read("bias_size").flatten().long(), source.read("bias_indices").long()
+    size, indices = values.read("bias_size").flatten().long(), values.read("bias_indices").long()
     outside = (indices < 0) | (indices >= size[:, None])
     if size.double().prod() != matrix.numel() or outside.any():
-        raise Misfit(f"its sparse remainder does not lie within the layer's {list(source.shape)}")
-    matrix.view(size.tolist()).index_put_(tuple(indices), values, accumulate=True)
+        raise Misfit(f"its sparse remainder does not lie within the layer's {list(values.shape)}")
+    matrix.view(size.tolist()).index_put_(tuple(indices), nonzeros, accumulate=True)
     return matrix

@@ -1,14 +1,14 @@
 """A new weight N in place of W, read as the difference N − W so that a strength can blend it."""
 
 from loragraft.adapters.families import Misfit, diff, shapes
-from loragraft.adapters.keys import Group
-from loragraft.adapters.source import Source
+from loragraft.adapters.group_values import GroupValues
+from loragraft.adapters.keys import KeyGroup
 from loragraft.deltas import Delta, Dense
 
 _WEIGHTS = ("set_weight", "weight", "scale")
 
 
-def check(group: Group, shape: shapes.Shape) -> None:
+def check(group: KeyGroup, shape: shapes.Shape) -> None:
     roles = [role for role in _WEIGHTS if role in group]
     if len(roles) > 1:
         raise Misfit(f"it holds both {roles[0]} and {roles[1]}")
@@ -16,7 +16,7 @@ def check(group: Group, shape: shapes.Shape) -> None:
         shapes.fit_whole(group, role, shape)
 
 
-def build(source: Source) -> Delta:
-    new = [source.read(role).reshape(source.size) for role in _WEIGHTS if role in source]
-    delta = Delta(tuple(Dense(weight - source.weight().to(weight.device)) for weight in new))
-    return diff.added(delta, diff.new_bias(source, "bias")) if "bias" in source else delta
+def build(values: GroupValues) -> Delta:
+    new = [values.read(role).reshape(values.size) for role in _WEIGHTS if role in values]
+    delta = Delta(tuple(Dense(weight - values.weight().to(weight.device)) for weight in new))
+    return diff.added(delta, diff.new_bias(values, "bias")) if "bias" in values else delta

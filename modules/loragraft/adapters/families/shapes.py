@@ -3,17 +3,17 @@
 import math
 
 from loragraft.adapters.families import Misfit
-from loragraft.adapters.keys import Group
+from loragraft.adapters.keys import KeyGroup
 
 Shape = tuple[int, ...]
 
 
-def need(group: Group, *roles: str) -> None:
+def need(group: KeyGroup, *roles: str) -> None:
     if missing := [role for role in roles if role not in group]:
         raise Misfit(f"incomplete: it has no {' and no '.join(missing)} tensor")
 
 
-def matrix(group: Group, role: str) -> tuple[int, int]:
+def matrix(group: KeyGroup, role: str) -> tuple[int, int]:
     """The tensor's shape with all dimensions after the first as one."""
     need(group, role)
     shape = group.shape(role)
@@ -22,7 +22,7 @@ def matrix(group: Group, role: str) -> tuple[int, int]:
     return shape[0], math.prod(shape[1:])
 
 
-def product(group: Group, left: str, right: str) -> tuple[int, int]:
+def product(group: KeyGroup, left: str, right: str) -> tuple[int, int]:
     """The shape of left · right."""
     (rows, rank), (other, cols) = matrix(group, left), matrix(group, right)
     if rank != other:
@@ -30,7 +30,7 @@ def product(group: Group, left: str, right: str) -> tuple[int, int]:
     return rows, cols
 
 
-def tucker(group: Group, core: str, out: tuple[int, int], inner: tuple[int, int]) -> tuple[int, int]:
+def tucker(group: KeyGroup, core: str, out: tuple[int, int], inner: tuple[int, int]) -> tuple[int, int]:
     """The shape of a Tucker product, from the core and the factors' (rank, length)."""
     matrix(group, core)
     shape = group.shape(core)
@@ -44,7 +44,7 @@ def fit(size: tuple[int, int], shape: Shape) -> None:
         raise Misfit(f"shape mismatch: it is made for {list(size)}, and the layer is {list(shape)}")
 
 
-def length(group: Group, role: str) -> int:
+def length(group: KeyGroup, role: str) -> int:
     """The length of a vector, which may have any number of dimensions of size 1."""
     need(group, role)
     shape = group.shape(role)
@@ -53,12 +53,12 @@ def length(group: Group, role: str) -> int:
     return math.prod(shape)
 
 
-def fit_vector(group: Group, role: str, size: int) -> None:
+def fit_vector(group: KeyGroup, role: str, size: int) -> None:
     if role in group and length(group, role) != size:
         raise Misfit(f"shape mismatch: its {role} tensor has {length(group, role)} values, not {size}")
 
 
-def fit_whole(group: Group, role: str, shape: Shape) -> None:
+def fit_whole(group: KeyGroup, role: str, shape: Shape) -> None:
     """For a tensor that stands for the whole weight. Tables of modulations are stored flat or not."""
     given = group.shape(role)
     flat = any(max(each, default=1) == math.prod(each) for each in (given, shape))
@@ -67,7 +67,7 @@ def fit_whole(group: Group, role: str, shape: Shape) -> None:
         raise Misfit(f"shape mismatch: it is made for {list(given)}, and the layer is {list(shape)}")
 
 
-def factors(group: Group, left: str, core: str, right: str) -> tuple[int, int]:
+def factors(group: KeyGroup, left: str, core: str, right: str) -> tuple[int, int]:
     """The shape of LyCORIS' product. With a Tucker core, it stores the left factor transposed."""
     if core in group:
         return tucker(group, core, matrix(group, left), matrix(group, right))

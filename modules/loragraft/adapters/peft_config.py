@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from loragraft.adapters.patterns import Clock, Patterns
+from loragraft.adapters.patterns import MatchBudget, ModulePatterns
 from loragraft.files.header import Header, parse_json, refusal
 
 CONFIG_FILE = "adapter_config.json"
@@ -21,12 +21,15 @@ _VARIANTS = {
 _CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
-class Config:
-    """One component's settings. Bad values raise AdapterError, once something asks for them."""
+class PeftConfig:
+    """PEFT's settings for one component, which GroupValues asks for a module's alpha and rank.
 
-    def __init__(self, path: Path, source: str, fields: dict[str, Any], clock: Clock) -> None:
-        self._path, self._source, self._clock = path, source, clock
-        self._patterns: dict[str, Patterns] = {}
+    A bad value raises AdapterError only once something asks for it.
+    """
+
+    def __init__(self, path: Path, source: str, fields: dict[str, Any], budget: MatchBudget) -> None:
+        self._path, self._source, self._budget = path, source, budget
+        self._patterns: dict[str, ModulePatterns] = {}
         self.fields = fields
         method = str(fields.get("peft_type") or "LORA").removeprefix("PeftType.").upper()
         variants = [name for setting, name in _VARIANTS.items() if fields.get(setting)]
@@ -67,7 +70,7 @@ class Config:
             raise refusal(self._path, f"{table} in {self._source} is not a mapping")
         try:
             if table not in self._patterns:
-                self._patterns[table] = Patterns(list(values), self._clock)
+                self._patterns[table] = ModulePatterns(list(values), self._budget)
             hit = self._patterns[table].first_match(module)
         except ValueError as error:
             raise refusal(self._path, f"{table} in {self._source}: {error}") from error
@@ -81,22 +84,22 @@ class Config:
         raise refusal(self._path, f"{name} in {self._source} is not a finite number")
 
 
-class Configs:
-    """Every configuration that comes with a file."""
+class PeftConfigs:
+    """Every PeftConfig that comes with a file, in its header or beside it. FileContents holds them."""
 
     def __init__(self, header: Header) -> None:
-        clock, path = Clock(), header.path
+        budget, path = MatchBudget(), header.path
         fields: dict[str, dict[str, Any]] = {}
         for name, value in _parse(path, _HEADER_ENTRY, header.metadata.get(_HEADER_ENTRY)).items():
             component, _, setting = name.rpartition(".")
             fields.setdefault(component, {})[setting] = value
-        self._own = {name: Config(path, _HEADER_ENTRY, f, clock) for name, f in fields.items()}
+        self._own = {name: PeftConfig(path, _HEADER_ENTRY, f, budget) for name, f in fields.items()}
         beside = _parse(path, CONFIG_FILE, _read_beside(header))
-        self._beside = [Config(path, CONFIG_FILE, beside, clock)] if beside else []
+        self._beside = [PeftConfig(path, CONFIG_FILE, beside, budget)] if beside else []
         listed = (config.fields.get("modules_to_save") for config in self.all())
         self._saved_whole = {str(name) for names in listed if isinstance(names, list) for name in names}
 
-    def of(self, *components: str) -> list[Config]:
+    def of(self, *components: str) -> list[PeftConfig]:
         """The header's for the first of `components` that has one, then the file beside."""
         own = [self._own[name] for name in (*components, "") if name in self._own]
         return own[:1] + self._beside
@@ -106,7 +109,7 @@ class Configs:
         words = module.split(".")
         return any(".".join(words[n:]) in self._saved_whole for n in range(len(words))) if self._saved_whole else False
 
-    def all(self) -> list[Config]:
+    def all(self) -> list[PeftConfig]:
         return [*self._own.values(), *self._beside]
 
 

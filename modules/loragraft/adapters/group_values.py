@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from loragraft.adapters.config import Config
-from loragraft.adapters.keys import Group
+from loragraft.adapters.keys import KeyGroup
+from loragraft.adapters.peft_config import PeftConfig
 from loragraft.adapters.target import Target
 from loragraft.deltas import LowRank
 from loragraft.deltas.extreme import extreme
@@ -19,15 +19,21 @@ MAX_VALUE = 1e9
 
 
 @dataclass(eq=False)
-class Source:
-    """`shape` is the weight's that the group was made for; `name` is what a config's patterns see."""
+class GroupValues:
+    """One key group's tensors, checked as they are read, and its layer's weight. A family's `build` takes one.
+
+    shape: that of the weight that the group was trained on.
+    name: the module's dotted path, which a PEFT config's patterns are matched against.
+    outline: the tensors are on the meta device, so have no values to check.
+    last_scale: what `scale` last gave; an extraction's remainder is scaled alike.
+    """
 
     path: Path
-    group: Group
+    group: KeyGroup
     target: Target
     shape: tuple[int, ...]
     name: str
-    configs: Sequence[Config]
+    configs: Sequence[PeftConfig]
     tensors: Mapping[str, Tensor]
     warn: Callable[[str], None]
     outline: bool
@@ -42,13 +48,13 @@ class Source:
         return self.shape[0], math.prod(self.shape[1:])
 
     @property
-    def config(self) -> Config | None:
+    def config(self) -> PeftConfig | None:
         return self.configs[0] if self.configs else None
 
     def read(self, role: str) -> Tensor:
         key = self.group.roles[role].key
         tensor = self.tensors[key]
-        # One value shows NaN, infinity and all zeros alike.
+        # The value of largest size tells at once whether the tensor has NaN or infinity, or only zeros.
         if tensor.is_floating_point() and not self.outline and self._checked(key, extreme(tensor)) == 0:
             self._zero.add(role)
         return tensor
@@ -81,7 +87,7 @@ class Source:
         return self._checked(key, float(self.tensors[key].item()))
 
     def scale(self, rank: float | None) -> float:
-        """s, times the group's `scalar`. Without a rank, alpha is left unread."""
+        """alpha / rank, or the file's own `scale`, times its `scalar`. Without a rank, alpha is left unread."""
         scale = self.number("scale", 1.0) if "scale" in self or not rank else self._alpha_over(rank)
         self.last_scale = scale * self.number("scalar", 1.0)
         return self.last_scale

@@ -8,21 +8,24 @@ from functools import cached_property
 from loragraft.adapters import dialects
 from loragraft.adapters.architectures import recognise
 from loragraft.adapters.architectures.table import Architecture, flatten
-from loragraft.adapters.config import Configs
 from loragraft.adapters.families import REPLACEMENT, Family, Misfit, family_of
-from loragraft.adapters.keys import Group, gather, refused_method
+from loragraft.adapters.keys import KeyGroup, gather, refused_method
+from loragraft.adapters.peft_config import PeftConfigs
 from loragraft.files.header import DTYPES, TensorInfo, read_header, refusal
 
 EMBEDDING_PREFIX = "bundle_emb."
 EMBEDDING_REASON = "a bundled textual inversion, which is the host's to load"
 _NUMBERS = ("alpha", "scalar", "on_input")
 _MAY_BE_INTEGERS = (*_NUMBERS, "scale", "scaled_oft", "bias_indices", "bias_size", "reshape_weight")
-_SATELLITES = {"alpha", "up_bias"}
+_NEED_FACTORS = {"alpha", "up_bias"}
 _NUNCHAKU = re.compile(r"\.(qkv_proj(_context)?|mlp_(context_)?fc1)\.lora_(down|up)$")
 
 
-class Contents:
-    """Raises AdapterError for a file that no model could use."""
+class FileContents:
+    """A file's tensors sorted into key groups, each with its family. `describe` and Adapter start from it.
+
+    Raises AdapterError for a file that no model could use.
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.header = read_header(path)
@@ -32,7 +35,7 @@ class Contents:
         self.skipped += [(entry.key, EMBEDDING_REASON) for entry in self.embeddings]
         groups, loose = gather([entry for entry in self.header.entries if not entry.key.startswith(EMBEDDING_PREFIX)])
         self.skipped += [(entry.key, _unknown(entry)) for entry in loose]
-        self.configs = Configs(self.header)
+        self.configs = PeftConfigs(self.header)
         for group in groups:
             if "weight" in group and self.configs.saves_whole(group.module):
                 group.roles["set_weight"] = group.roles.pop("weight")
@@ -42,16 +45,16 @@ class Contents:
             raise refusal(self.path, f"it holds no adapter that can be used{self.example()}")
 
     @cached_property
-    def readings(self) -> dict[Group, dialects.Reading]:
+    def parsed_names(self) -> dict[KeyGroup, dialects.ParsedName]:
         return {group: dialects.plainest(group.module) for group in self.groups}
 
     @cached_property
     def recognised(self) -> tuple[Architecture, str] | None:
         """The architecture that the file seems to be for, and that model's name."""
         return recognise(
-            (flatten(reading.path), group.family.size_of(group.roles) if group.family else ())
-            for group, reading in self.readings.items()
-            if not dialects.is_text(reading.component)
+            (flatten(parsed.path), group.family.size_of(group.roles) if group.family else ())
+            for group, parsed in self.parsed_names.items()
+            if not dialects.is_text(parsed.component)
         )
 
     def example(self) -> str:
@@ -61,10 +64,10 @@ class Contents:
         key, reason = min(self.skipped, key=lambda item: item[1].startswith(("no such", "not a", "a bundled")))
         return f" ({key!r}: {reason})"
 
-    def skip(self, group: Group, reason: str) -> None:
+    def skip(self, group: KeyGroup, reason: str) -> None:
         self.skipped += [(entry.key, reason) for entry in group.entries]
 
-    def _refuse_other_kinds(self, groups: list[Group]) -> None:
+    def _refuse_other_kinds(self, groups: list[KeyGroup]) -> None:
         weights = sum(
             "weight" in group and len(group.shape("weight")) > 1 and "on_input" not in group for group in groups
         )
@@ -77,7 +80,7 @@ class Contents:
             cause = "converted for Nunchaku, which packs it together with its base model; use the original LoRA"
             raise refusal(self.path, cause)
 
-    def _classify(self, group: Group) -> bool:
+    def _classify(self, group: KeyGroup) -> bool:
         try:
             if group.strays:
                 stray = group.strays[0]
@@ -91,7 +94,7 @@ class Contents:
             return False
         return True
 
-    def _check_roles(self, group: Group, family: Family) -> None:
+    def _check_roles(self, group: KeyGroup, family: Family) -> None:
         for role, entry in group.roles.items():
             if role not in family.roles and role not in family.extras:
                 raise Misfit(f"{entry.key!r} does not belong in a {family.name} group")
@@ -106,25 +109,25 @@ class Contents:
                 raise Misfit(f"{entry.key!r} is stored as {entry.dtype[:20]}, not as floating point")
 
 
-def _rejoined(groups: list[Group]) -> list[Group]:
+def _rejoined(groups: list[KeyGroup]) -> list[KeyGroup]:
     """Some converters respell a module's factors, and leave its alpha or its bias as it was."""
-    lone = {_identity(group): group for group in groups if group.roles.keys() <= _SATELLITES and not group.pieces}
+    lone = {_identity(group): group for group in groups if group.roles.keys() <= _NEED_FACTORS and not group.pieces}
     joined = set()
     for group in groups if lone else ():
         rest = lone.get(_identity(group), group)
-        if rest not in joined and not group.roles.keys() <= _SATELLITES and group.roles.keys().isdisjoint(rest.roles):
+        if rest not in joined and not group.roles.keys() <= _NEED_FACTORS and group.roles.keys().isdisjoint(rest.roles):
             group.roles |= rest.roles
             group.strays += rest.strays
             joined.add(rest)
     return [group for group in groups if group not in joined]
 
 
-def _identity(group: Group) -> tuple[str, str]:
-    reading = dialects.plainest(group.module)
-    return reading.component if dialects.is_text(reading.component) else "", flatten(reading.path)
+def _identity(group: KeyGroup) -> tuple[str, str]:
+    parsed = dialects.plainest(group.module)
+    return parsed.component if dialects.is_text(parsed.component) else "", flatten(parsed.path)
 
 
-def _family(group: Group) -> Family:
+def _family(group: KeyGroup) -> Family:
     family = family_of(next(iter(group.pieces.values()), group.roles))
     if family is None:
         raise Misfit("incomplete: the factors that it belongs to are missing")
