@@ -24,7 +24,8 @@ from triton.runtime.jit import JITFunction
 
 from loragraft.calibration import sketch
 from loragraft.kernels import launch
-from loragraft.kernels.packing import KRONECKER_RUN, Kind
+from loragraft.kernels.codes import GROUPED_INTEGERS
+from loragraft.kernels.packing import KRONECKER_RUN, TermKind
 
 TARGETS = {
     "sm_86": GPUTarget("cuda", 86, 32),
@@ -37,13 +38,13 @@ SIZE, GROUP, DTYPE = 512, 64, torch.bfloat16
 half = partial(torch.empty, dtype=DTYPE)
 
 
-def weight(rank: int = 0, *kinds: Kind, svd: int = 0, bits: int = 4, hadamard: int = 32) -> None:
+def weight(rank: int = 0, *kinds: TermKind, svd: int = 0, bits: int = 4, hadamard: int = 32) -> None:
     codes, scales = torch.empty(SIZE * SIZE * bits // 8, dtype=torch.uint8), torch.empty(SIZE * SIZE // GROUP)
     own = (half(SIZE, svd), half(svd, SIZE)) if svd else (None, None)
     low_rank = (half(SIZE, rank), half(rank, SIZE), torch.empty(rank)) if rank else (None,) * 3
-    pooled = (half(SIZE), torch.empty(SIZE, dtype=torch.int32), torch.empty(SIZE)) if kinds else (None,) * 3
-    terms = [kinds.count(kind) for kind in Kind], hadamard * (Kind.HADAMARD in kinds), KRONECKER_RUN
-    launch.adapted_weight(codes, scales, scales, *own, *low_rank, *pooled, *terms, SIZE, SIZE, DTYPE)
+    packed = (half(SIZE), torch.empty(SIZE, dtype=torch.int32), torch.empty(SIZE)) if kinds else (None,) * 3
+    terms = [kinds.count(kind) for kind in TermKind], hadamard * (TermKind.HADAMARD in kinds), KRONECKER_RUN
+    launch.adapted_weight(GROUPED_INTEGERS, SIZE, SIZE, codes, scales, scales, *own, *low_rank, *packed, *terms, DTYPE)
 
 
 def product() -> None:
@@ -62,12 +63,12 @@ CASES: dict[str, Callable[[], None]] = {
     "LoRA 256": partial(weight, 256),
     "LoRA 32, 8-bit codes": partial(weight, 32, bits=8),
     "LoRA 32, SDNQ's factors": partial(weight, 32, svd=32),
-    "DoRA 32": partial(weight, 32, Kind.GAIN),
-    "DoRA 32, SDNQ's factors": partial(weight, 32, Kind.GAIN, svd=32),
-    "LoHa 32": partial(weight, 0, Kind.HADAMARD),
-    "LoHa 64": partial(weight, 0, Kind.HADAMARD, hadamard=64),
-    "LoKr": partial(weight, 0, Kind.KRONECKER),
-    "every kind of term": partial(weight, 32, *Kind),
+    "DoRA 32": partial(weight, 32, TermKind.GAIN),
+    "DoRA 32, SDNQ's factors": partial(weight, 32, TermKind.GAIN, svd=32),
+    "LoHa 32": partial(weight, 0, TermKind.HADAMARD),
+    "LoHa 64": partial(weight, 0, TermKind.HADAMARD, hadamard=64),
+    "LoKr": partial(weight, 0, TermKind.KRONECKER),
+    "every kind of term": partial(weight, 32, *TermKind),
     "quantized matmul": product,
     "capture": capture,
 }

@@ -45,7 +45,7 @@ def attach(model, **settings):
 
 @torch.no_grad()
 def follow_requests(model, parts, run, folder, backend, tolerance, route, second=write_lokr, size=0.2):
-    """U25: compile, then apply, remove, apply again, change the strength and swap. Returns the graphs made."""
+    """Compile, then apply, remove, apply again, change the strength and swap. Returns the graphs made."""
     eager, counter = copy.deepcopy(model), CompileCounterWithBackend(backend)
     a, b = folder / "a.safetensors", folder / "b.safetensors"
     names = [name for name in linears(model) if hasattr(model.get_submodule(name), "sdnq_dequantizer")]
@@ -76,7 +76,7 @@ def on_noise(dtype):
 
 @pytest.mark.parametrize("per_block", [False, True])
 @pytest.mark.parametrize("route", ["branch", "fused"])
-def test_u25_requests_on_a_compiled_model(route, per_block, tmp_path, request):
+def test_a_compiled_model_follows_requests(route, per_block, tmp_path, request):
     dtype, tolerance = (torch.float32, 1e-5) if route == "branch" else (torch.bfloat16, 1e-2)
     if route == "fused":
         request.getfixturevalue("kernels")
@@ -85,12 +85,12 @@ def test_u25_requests_on_a_compiled_model(route, per_block, tmp_path, request):
     assert graphs[-1] == 3  # bare, a and b: blocks share their graphs
 
 
-def test_u25_with_quantized_matmul(kernels, tmp_path):
+def test_a_compiled_model_follows_requests_with_quantized_matmul(kernels, tmp_path):
     model, run = blocks(torch.bfloat16, use_quantized_matmul=True), on_noise(torch.bfloat16)
     assert follow_requests(model, list(model), run, tmp_path, "aot_eager", 1e-2, "fused", write_lora)[-1] == 2
 
 
-def test_u25_with_inductor(tmp_path):
+def test_a_compiled_model_follows_requests_with_inductor(tmp_path):
     model = blocks(torch.float32)
     follow_requests(model, list(model), on_noise(torch.float32), tmp_path, "inductor", 1e-5, "branch", write_lora)
 
@@ -98,7 +98,7 @@ def test_u25_with_inductor(tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("matmul", [False, True])
 @pytest.mark.parametrize("per_block", [False, True])
-def test_u25_fused_with_inductor(per_block, matmul, kernels, tmp_path):
+def test_the_fused_route_follows_requests_with_inductor(per_block, matmul, kernels, tmp_path):
     model, run = blocks(torch.bfloat16, use_quantized_matmul=matmul), on_noise(torch.bfloat16)
     second = write_lora if matmul else write_lokr
     graphs = follow_requests(model, per_block and list(model), run, tmp_path, "inductor", 2e-2, "fused", second)
@@ -106,7 +106,7 @@ def test_u25_fused_with_inductor(per_block, matmul, kernels, tmp_path):
 
 
 @pytest.mark.gpu
-def test_u25_on_flux_blocks_with_inductor(kernels, tmp_path):
+def test_flux_blocks_follow_requests_with_inductor(kernels, tmp_path):
     model = quantize(tiny_flux(None, dtype=torch.bfloat16, config={"num_layers": 0, "num_single_layers": 3}).to(DEVICE))
     run = partial(run_flux, device=DEVICE, dtype=torch.bfloat16)
     follow_requests(model, list(model.single_transformer_blocks), run, tmp_path, "inductor", 2e-2, "fused", size=1.0)
@@ -143,7 +143,7 @@ class Operations(TorchDispatchMode):
 
 
 @torch.no_grad()
-def test_u19_four_adapters_on_gguf_cost_what_one_of_their_joint_rank_does(tmp_path):
+def test_four_adapters_on_gguf_cost_what_one_of_their_joint_rank_does(tmp_path):
     pytest.importorskip("gguf")
     model = torch.nn.ModuleDict({"proj": layers.gguf(layers.float_linear(256, 256), "Q8_0")[0]})
     graft, x = attach(model), torch.ones(10, 256)

@@ -11,7 +11,10 @@ import torch
 import loragraft
 from loragraft.deltas import BlockDiagonal, Dense, Relative
 from loragraft.kernels import devices, estimates
-from loragraft.layers.sdnq.fused import Fused
+from loragraft.kernels.codes import GROUPED_INTEGERS, CodeReader, StoredWeight
+from loragraft.kernels.route import Fused
+from loragraft.layers.discovery import Model
+from loragraft.layers.sdnq.fused import SDNQFused
 from loragraft.routes.branch import Branch
 from tests.kernels.cases import DEVICE, Case
 from tests.support import oracles
@@ -68,12 +71,42 @@ def test_other_layouts_branch(options, lora):
     assert routes(case, lora(case)) == ["branch"]
 
 
+class RowScaledLinear(torch.nn.Module):
+    """A quantizer that loragraft has never heard of: int8 codes with a scale for each row, and no forward."""
+
+    def __init__(self, codes, scales):
+        super().__init__()
+        self.out_features, self.in_features = codes.shape
+        self.codes, self.scales, self.bias, self.compute_dtype = codes, scales, None, torch.bfloat16
+
+
+class RowScaledReader(CodeReader):
+    def dtype(self, module):
+        return module.compute_dtype
+
+    def decodable(self, module):
+        return True
+
+    def read(self, module):
+        return StoredWeight(GROUPED_INTEGERS, *module.codes.shape, module.codes, module.scales)
+
+
+def test_a_description_of_the_codes_is_all_that_a_quantizer_needs():
+    case = Case(64, 128)
+    codes, scales = case.noise(64, 128, size=20).to(torch.int8), case.noise(64, 1, size=1e-3).float()
+    module, case.base = RowScaledLinear(codes, scales), codes.double() * scales
+    (case.layer,) = Model(roots={"": torch.nn.Sequential(module)}, device=DEVICE).layers
+    changes, x = [case.low_rank(4), case.kronecker((4, 4))], case.noise(8, 128)
+    with case.hosting(Fused(RowScaledReader()), changes):
+        assert error(module(x), x.double() @ case.expected(changes).T) < 5e-3
+
+
 def test_other_terms_are_declined():
     case = Case(64, 128)
     rotation = Relative(case.size, BlockDiagonal(case.noise(4, 16, 16)))
     both_sides = Relative(case.size, case.gain(0).term.left, case.gain(1).term.right)
     for term in (Dense(case.noise(64, 128)), rotation, both_sides):
-        assert Fused().cost(case.layer, [case.low_rank(4).term, term]) is None
+        assert SDNQFused().cost(case.layer, [case.low_rank(4).term, term]) is None
 
 
 def test_asking_for_the_branch_gets_it(lora):
@@ -150,7 +183,7 @@ def test_few_tokens_take_the_factors_beside_and_the_rest_in_the_kernel():
     case = Case(384, 384)
     changes, x, bias = [case.low_rank(200), case.gain(0)], case.noise(2, 1, 384), case.noise(384)
     assert estimates.cheaper_beside(256, case.size, 2)
-    with case.hosting(Fused(), changes, bias), case.without_sdnq():
+    with case.hosting(SDNQFused(), changes, bias), case.without_sdnq():
         assert error(case.module(x), case.expected_output(changes, x) + bias) < 5e-3
 
 
@@ -159,9 +192,9 @@ def test_few_tokens_take_the_factors_beside_and_the_rest_in_the_kernel():
 def test_hadamards_on_one_vector_run_beside_the_decoded_weight(shape, dtype):
     case = Case(96, 128, dtype=dtype, name="modulation")
     changes, x = [case.hadamard(4, 20), case.hadamard(8, 8, 2.0)], case.noise(*shape)
-    assert Fused().label(case.layer, [change.term for change in changes]) == "branch"
-    assert Fused().label(case.layer, [case.hadamard(32, 32).term]) == "fused"
-    with case.hosting(Fused(), changes), case.without_sdnq():
+    assert SDNQFused().label(case.layer, [change.term for change in changes]) == "branch"
+    assert SDNQFused().label(case.layer, [case.hadamard(32, 32).term]) == "fused"
+    with case.hosting(SDNQFused(), changes), case.without_sdnq():
         assert error(case.module(x), case.expected_output(changes, x)) < torch.finfo(dtype).eps
 
 
@@ -183,14 +216,14 @@ def test_with_quantized_matmul_the_adapter_is_not_quantized(options, tokens):
     assert case.module.sdnq_dequantizer.use_quantized_matmul
     changes, x = [case.low_rank(8), case.low_rank(30, -0.2)], case.noise(1, tokens, 160)
     expected = case.module(x) + x.double() @ (case.expected(changes) - case.base).T
-    with case.hosting(Fused(), changes):
+    with case.hosting(SDNQFused(), changes):
         found = case.module(x)
         if tokens >= 32:
             with case.without_sdnq():
                 assert torch.equal(found, case.module(x))
     assert found.shape == expected.shape
     assert error(found, expected) < 0.6 * torch.finfo(case.dtype).eps
-    assert Fused().cost(case.layer, [case.kronecker((4, 4)).term]) is None
+    assert SDNQFused().cost(case.layer, [case.kronecker((4, 4)).term]) is None
 
 
 @pytest.mark.gpu
@@ -199,7 +232,7 @@ def test_quantized_matmul_at_real_sizes(rows, columns, tokens):
     case = Case(rows, columns, use_quantized_matmul=True)
     changes, x = [case.low_rank(32, 0.05)], case.noise(tokens, columns)
     expected = case.module(x) + x.double() @ (case.expected(changes) - case.base).T
-    with case.hosting(Fused(), changes), case.without_sdnq():
+    with case.hosting(SDNQFused(), changes), case.without_sdnq():
         assert error(case.module(x), expected) < 4e-3
 
 
@@ -209,7 +242,7 @@ def test_it_branches_once_the_layer_no_longer_fits():
     case = Case(64, 128)
     changes = [case.low_rank(4), case.kronecker((4, 4), 3), case.hadamard(2, 5), case.gain(0)]
     x = case.noise(40, 128)
-    with case.hosting(Fused(), changes):
+    with case.hosting(SDNQFused(), changes):
         apply_sdnq_options_to_model(case.model, use_quantized_matmul=True)
         assert case.module.sdnq_dequantizer.use_quantized_matmul
         assert error(case.module(x), case.expected_output(changes, x)) < 8e-3
@@ -220,7 +253,7 @@ def test_it_branches_once_the_layer_no_longer_fits():
 def test_a_copy_of_the_model_has_its_own_tensors():
     case = Case(64, 128)
     changes, x = [case.kronecker((4, 4)), case.low_rank(4)], case.noise(3, 128)
-    with case.hosting(Fused(), changes) as strengths:
+    with case.hosting(SDNQFused(), changes) as strengths:
         expected, twin = case.module(x), copy.deepcopy(case.module)
         strengths.set([0.0, 0.0])
     assert torch.equal(twin(x), expected)
@@ -230,7 +263,7 @@ def test_fused_is_estimated_below_the_branch_at_real_sizes():
     case = Case(64, 128)
     case.layer.size = case.size = (3072, 3072)
     for change in (case.low_rank(32), case.low_rank(256), case.kronecker((16, 16)), case.hadamard(32, 32)):
-        assert Fused().cost(case.layer, [change.term]) < min(0.05, Branch().cost(case.layer, [change.term]))
+        assert SDNQFused().cost(case.layer, [change.term]) < min(0.05, Branch().cost(case.layer, [change.term]))
 
 
 @pytest.mark.gpu
@@ -238,7 +271,7 @@ def test_a_new_stack_or_shape_compiles_nothing():
     from loragraft.kernels import strips, weight
 
     def run(case, changes):
-        with case.hosting(Fused(), changes):
+        with case.hosting(SDNQFused(), changes):
             case.module(case.noise(4096, case.size[1]))
         return [len(each.adapted_weight.device_caches[DEVICE.index][0]) for each in (strips, weight)]
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from loragraft.deltas import LowRank
-from loragraft.layers.sdnq.fused import Fused
+from loragraft.layers.sdnq.fused import SDNQFused
 from loragraft.routes.branch import Branch
 from tests.kernels.cases import DEVICE, Case, Change
 from tests.support.models import error
@@ -20,7 +20,7 @@ def check(case, changes):
     """Every entry is there, the whole is within two roundings, and SDNQ's own forward never ran."""
     case.module.bias = None
     eye = torch.eye(case.size[1], device=DEVICE, dtype=case.dtype)
-    with case.hosting(Fused(), changes), case.without_sdnq():
+    with case.hosting(SDNQFused(), changes), case.without_sdnq():
         found = case.module(eye).T
         assert DEVICE.type == "cpu" or torch.equal(found, case.module(eye).T)  # only a GPU can race
     expected, step = case.expected(changes), torch.finfo(case.dtype).eps
@@ -169,7 +169,7 @@ def test_float16_factors_times_a_strength_may_leave_its_range(size, columns):
 def test_a_new_strength_is_read_from_the_buffer():
     case = Case(72, 160)
     changes, x = [case.low_rank(4), case.kronecker((4, 4)), case.gain(0)], case.noise(3, 160)
-    with case.hosting(Fused(), changes) as strengths:
+    with case.hosting(SDNQFused(), changes) as strengths:
         case.module(x)
         for change, strength in zip(changes, (-4.0, 0.0, 2.0), strict=True):
             change.strength = strength
@@ -179,7 +179,7 @@ def test_a_new_strength_is_read_from_the_buffer():
 
 def errors(case, changes, x):
     found = {}
-    for route in (Fused(), Branch()):
+    for route in (SDNQFused(), Branch()):
         with case.hosting(route, changes):
             found[route.name] = error(case.module(x), case.expected_output(changes, x))
     return found
@@ -201,7 +201,7 @@ def test_a_change_below_bfloat16s_step_is_kept():
     case = Case(128, 256, bias=False)
     eye, (change,) = torch.eye(256, device=DEVICE, dtype=case.dtype), faint([case.low_rank(8)], 1e-3)
     bare, wanted = case.module(eye).T.double(), change.strength * change.matrix
-    with case.hosting(Fused(), [change]):
+    with case.hosting(SDNQFused(), [change]):
         added = case.module(eye).T.double() - bare
     assert wanted.norm() < 1e-3 * bare.norm()
     # Rounding keeps it on average, except where a decoded value is a bfloat16 already, as a group's extremes are.

@@ -1,4 +1,4 @@
-"""GPTQModel's `adapter` slot, on its real torch classes. Skipped where it is not installed."""
+"""GPTQModel's real torch classes, with and without an EoRA correction. Skipped where it is not installed."""
 
 import copy
 
@@ -30,16 +30,15 @@ def host(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_terms_ride_in_the_slot_and_its_correction_comes_back(tmp_path, name):
+def test_an_adapter_adds_to_the_correction_and_leaves_it_in_place(tmp_path, name):
     model, graft, x, change = host(tmp_path, name)
     correction, base = model.layer.adapter, model.layer(x)
     assert (correction is not None) == ("eora" in name)
     write_lora(tmp_path / "b.safetensors", model, ["layer"], seed=1)
     graft.apply({tmp_path / "b.safetensors": 1.0})
     graft.apply({tmp_path / "a.safetensors": 1.0})
-    assert model.layer.adapter is not correction and "forward" not in vars(model.layer)
+    assert model.layer.adapter is correction
     assert error(model.layer(x) - base, change) < (1e-2 if x.dtype == torch.bfloat16 else 2e-3)
-    assert getattr(model.layer.adapter, "lora_A", None) is getattr(correction, "lora_A", None)
     assert torch.equal(copy.deepcopy(model).layer(x), model.layer(x))
     graft.apply({})
     assert model.layer.adapter is correction and torch.equal(model.layer(x), base)
@@ -54,7 +53,7 @@ def test_a_probe_recasts_neither_the_scales_nor_the_correction(tmp_path):
     assert model.layer.scales is scales and model.layer.adapter.lora_A is down
 
 
-def test_a_rotated_input_goes_round_the_slot(tmp_path, monkeypatch):
+def test_the_adapter_sees_the_input_before_the_layer_rotates_it(tmp_path, monkeypatch):
     model, graft, x, change = host(tmp_path, "gptqmodel-gptq")
     model.layer.online_full_had = True
     monkeypatch.setattr(model.layer, "_apply_rotation_to_input", lambda rows: rows.flip(-1))  # its own needs CUDA

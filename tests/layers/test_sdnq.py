@@ -158,7 +158,7 @@ def test_a_fold_follows_each_hadamard_block(tmp_path, size):
 
 @ROUTES
 @pytest.mark.parametrize("options", ["uint4", "svd", "hadamard"])
-def test_u05_a_tenth_of_a_quantization_step_is_kept(tmp_path, route, options):
+def test_a_tenth_of_a_quantization_step_is_kept(tmp_path, route, options):
     plain, model, x = quantized("linear", **OPTIONS[options])
     size = 0.1 * model.layer.scale.abs().mean() / plain.weight.square().mean().sqrt()
     assert check_hosting(tmp_path, route, plain, model, x, size) == route

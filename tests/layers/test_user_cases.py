@@ -33,28 +33,28 @@ SMALL = 2e-3
 """Gives entries of 3.5e-4. These weights reach 0.088, so most of e4m3's steps are ten or twenty times that."""
 
 
-def test_u06_a_small_change_survives_layerwise_casting(tmp_path):
+def test_a_small_change_survives_layerwise_casting(tmp_path):
     model = tiny_flux(None)
     model.enable_layerwise_casting(storage_dtype=torch.float8_e4m3fn, compute_dtype=torch.float32)
     check(tmp_path, model, "fp8-cast", SMALL)
 
 
 @pytest.mark.parametrize("name", ["fp8-one-scale", "fp8-row-scales", "fp8-block-scales"])
-def test_u06_a_small_change_survives_scaled_fp8(tmp_path, name):
+def test_a_small_change_survives_scaled_fp8(tmp_path, name):
     model = tiny_flux(None)
     quantize_as(model, name)
     check(tmp_path, model, "fp8-scaled", SMALL)
 
 
 @pytest.mark.parametrize(("name", "kind"), [("bnb-nf4", "bnb-4bit"), ("gguf-q4", "gguf")])
-def test_u07_the_stored_shape_is_not_the_layers(tmp_path, name, kind):
+def test_the_stored_shape_is_not_the_layers(tmp_path, name, kind):
     model = tiny_flux(None)
     quantize_as(model, name)
     assert model.get_submodule(NAMES[0]).weight.shape != (128, 128)
     check(tmp_path, model, kind)
 
 
-def test_u08_torchao_needs_no_config(tmp_path):
+def test_torchao_needs_no_config(tmp_path):
     from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
     model = tiny_flux(None)

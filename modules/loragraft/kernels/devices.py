@@ -8,6 +8,8 @@ from functools import cache
 
 import torch
 
+from loragraft.kernels.codes import GROUPED_INTEGERS, StoredWeight
+
 logger = logging.getLogger("loragraft")
 
 AMD_WITH_MATRIX_UNITS = ("gfx908", "gfx90a", "gfx94", "gfx95", "gfx11", "gfx12")
@@ -45,7 +47,8 @@ def _try_kernel(device: torch.device, dtype: torch.dtype) -> None:
     codes = torch.full((size * size // 2,), 0x33, dtype=torch.uint8, device=device)
     ones, up = torch.ones(size, device=device), torch.eye(size, rank, dtype=dtype, device=device)
     down = torch.eye(rank, size, dtype=dtype, device=device)
-    no_terms = (None, None, None, (0,) * len(packing.Kind), 0, packing.KRONECKER_RUN)
-    weight = launch.adapted_weight(codes, ones, ones, None, None, up, down, ones, *no_terms, size, size, dtype)
+    no_terms = (None, None, None, (0,) * len(packing.TermKind), 0, packing.KRONECKER_RUN)
+    stored = StoredWeight(GROUPED_INTEGERS, size, size, codes, scales=ones, zeros=ones)
+    weight = launch.adapted_weight(*stored, up, down, ones, *no_terms, dtype)
     if not torch.equal(weight, torch.diag((torch.arange(size, device=device) < rank).to(dtype)) + 4):
         raise RuntimeError("a kernel gave a wrong result")

@@ -9,7 +9,7 @@ import re
 from collections.abc import Sequence
 
 from loragraft.deltas import Hadamard, LowRank, Term
-from loragraft.kernels.packing import Kind, has_runs, kind_of, unframed
+from loragraft.kernels.packing import TermKind, has_runs, kind_of, unframed
 
 BYTE = 60
 WEIGHT_PASS = 5 * BYTE
@@ -57,7 +57,7 @@ def weight_work(terms: Sequence[Term], rank: int) -> int:
 def _work(term: Term) -> int:
     if isinstance(term, Hadamard):
         return TILE_PASS + 2 * max(term.first.rank, term.second.rank)
-    if kind_of(term) is Kind.GAIN:
+    if kind_of(term) is TermKind.GAIN:
         return TILE_PASS // 2
     w2 = unframed(term)[0].w2
     return TILE_PASS * (1 if has_runs(term) else 4) + (w2.rank if isinstance(w2, LowRank) else 0)

@@ -16,16 +16,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from loragraft.kernels import matmul, sketch, strips, weight
-from loragraft.kernels.packing import Kind
+from loragraft.kernels import decoders, matmul, sketch, strips, weight
+from loragraft.kernels.packing import TermKind
 
 
 class Tile(NamedTuple):
+    """The block of the output that one program makes, and Triton's options for it."""
+
     height: int
     width: int
     warps: int
     stages: int
     depth: int = 0
+    """How much of a matrix product's inner dimension one step takes."""
 
 
 STREAMING = Tile(4, 256, 1, 1)
@@ -67,6 +70,9 @@ def product_tile(device: torch.device) -> Tile:
 
 
 def adapted_weight(
+    format: int,
+    rows: int,
+    columns: int,
     codes: Tensor,
     scales: Tensor,
     zeros: Tensor | None,
@@ -75,23 +81,20 @@ def adapted_weight(
     up: Tensor | None,
     down: Tensor | None,
     rank_strengths: Tensor | None,
-    pool: Tensor | None,
+    factors: Tensor | None,
     table: Tensor | None,
     strengths: Tensor | None,
     counts: Sequence[int],
     hadamard_rank: int,
     kronecker_run: int,
-    rows: int,
-    columns: int,
     dtype: torch.dtype,
 ) -> Tensor:
     """The dense (rows, columns) weight with a stack added.
 
-    `codes`, `scales` and `zeros` lie row by row in memory, whatever their shapes. Signed codes have no `zeros`.
+    It takes a `StoredWeight`'s fields and then a `PackedStack`'s, since an operator can take neither whole.
     """
     out = torch.empty((rows, columns), dtype=dtype, device=codes.device)
-    group, bits = rows * columns // scales.numel(), 8 * codes.numel() // out.numel()
-    run = 1 if group % 8 or columns % 16 or codes.data_ptr() % 4 else 8 if group % 32 else 32
+    bits, group, run = decoders.addressing(format, rows, columns, codes, scales)
     svd: tuple[Any, ...] = (None,) * 5
     if svd_up is not None and svd_down is not None:
         svd = (svd_up.contiguous(), svd_down, svd_down.shape[0], *svd_down.stride())
@@ -102,23 +105,24 @@ def adapted_weight(
         tiles, steps = columns // tile.width, STRIP_TILES
         with _current(codes.device):
             strips.adapted_weight[math.ceil(tiles / steps), math.ceil(rows / tile.height)](
-                out, codes, scales, zeros, rows, tiles, steps, group, *svd, *low_rank, pool, table, strengths,
-                bits, max(rank, strips.SHORT.value), counts[Kind.HADAMARD], counts[Kind.GAIN], tile.stages,
+                out, codes, scales, zeros, rows, tiles, steps, group, *svd, *low_rank, factors, table, strengths,
+                format, bits, max(rank, strips.SHORT.value),
+                counts[TermKind.HADAMARD], counts[TermKind.GAIN], tile.stages,
                 num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=True,
             )  # fmt: skip
         return out
-    second_product = bool(counts[Kind.HADAMARD] or counts[Kind.FACTORED_KRONECKER])
+    second_product = bool(counts[TermKind.HADAMARD] or counts[TermKind.FACTORED_KRONECKER])
     tile = weight_tile(
         products=second_product or up is not None or svd_up is not None,
         crowded=second_product
-        or bool(counts[Kind.KRONECKER] or (svd[0] is not None and counts[Kind.GAIN]))
+        or bool(counts[TermKind.KRONECKER] or (svd[0] is not None and counts[TermKind.GAIN]))
         or run < 32,
     )
     with _current(codes.device):
         weight.adapted_weight[math.ceil(columns / tile.width), math.ceil(rows / tile.height)](
             out, codes, scales, zeros, rows, columns, group, *svd, *low_rank,
-            pool, table, strengths, *[count or None for count in counts],
-            bits, run, kronecker_run, tile.height, tile.width,
+            factors, table, strengths, *[count or None for count in counts],
+            format, bits, run, kronecker_run, tile.height, tile.width,
             num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=True,
         )  # fmt: skip
     return out
@@ -173,6 +177,8 @@ class Sketching:
 
 
 class _Relaunch:
+    """Launches a kernel through Triton's dispatch once, and directly from then on."""
+
     def __init__(self, kernel: Any, programs: int) -> None:
         self._kernel, self._grid = kernel, (programs, 1, 1)
         self.run: Callable[..., None] = self._dispatch
@@ -195,8 +201,8 @@ product_operator = torch.library.custom_op("loragraft::adapted_product", adapted
 
 
 @weight_operator.register_fake
-def _fake_weight(codes: Tensor, *rest: Any) -> Tensor:
-    *_, rows, columns, dtype = rest
+def _fake_weight(format: int, rows: int, columns: int, codes: Tensor, *rest: Any) -> Tensor:
+    *_, dtype = rest
     return codes.new_empty((rows, columns), dtype=dtype)
 
 

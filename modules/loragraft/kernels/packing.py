@@ -1,8 +1,8 @@
 """A stack's terms in the form that one compiled kernel can read, however many they are.
 
-All their tensors lie in one `pool`. An int32 `table` has one entry per term, sorted by `Kind`, and then any lists of
-positions. An entry starts with the index of the term's strength; its other fields are sizes, and offsets into the
-pool (-1 for none):
+All their tensors lie end to end in one flat tensor, `factors`. An int32 `table` has one entry per term, sorted by
+`TermKind`, and then any lists of positions. An entry starts with the index of the term's strength; its other fields
+are sizes, and offsets into `factors` (-1 for none):
 
     Hadamard   rank, up, down, up, down
     Kronecker  row gains, column gains, first row, listed rows, first column, listed columns,
@@ -27,24 +27,27 @@ ENTRY_SIZE = 16
 ALIGNMENT = 16
 """Of offsets and ranks, in elements. The kernel's vector loads rely on it."""
 KRONECKER_RUN = 8
+"""The kernel reads one entry of a Kronecker term's w1 for so many columns, where the term's sizes allow it."""
 
 
-class Kind(IntEnum):
+class TermKind(IntEnum):
+    """The terms, other than low-rank ones, that the weight kernel has code for."""
+
     HADAMARD = 0
     KRONECKER = 1
     FACTORED_KRONECKER = 2
     GAIN = 3
 
 
-def kind_of(term: Term) -> Kind | None:
+def kind_of(term: Term) -> TermKind | None:
     """None for a term that has no entry in the table."""
     if isinstance(term, Hadamard):
-        return Kind.HADAMARD
+        return TermKind.HADAMARD
     if isinstance(term, Relative):
-        return Kind.GAIN if term.is_gain and (term.left is None) != (term.right is None) else None
+        return TermKind.GAIN if term.is_gain and (term.left is None) != (term.right is None) else None
     inner = term.inner if isinstance(term, Framed) else term
     if isinstance(inner, Kronecker):
-        return Kind.KRONECKER if isinstance(inner.w2, Tensor) else Kind.FACTORED_KRONECKER
+        return TermKind.KRONECKER if isinstance(inner.w2, Tensor) else TermKind.FACTORED_KRONECKER
     return None
 
 
@@ -65,11 +68,14 @@ def has_runs(term: Term) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class PackedStack(DeviceStack):
-    """Its `terms` are views of the pool, so a branch can run them at no cost in memory."""
+    """A device stack with the `factors` and `table` that the kernels read. `counts` is by `TermKind`.
 
-    pool: Tensor | None = None
+    Its `terms` are views of `factors`, so a branch can run them at no cost in memory.
+    """
+
+    factors: Tensor | None = None
     table: Tensor | None = None
-    counts: tuple[int, ...] = (0,) * len(Kind)
+    counts: tuple[int, ...] = (0,) * len(TermKind)
     hadamard_rank: int = 0
     kronecker_run: int = KRONECKER_RUN
 
@@ -77,25 +83,25 @@ class PackedStack(DeviceStack):
 def pack(stack: DeviceStack) -> PackedStack:
     if not stack.terms:
         return PackedStack(**vars(stack))
-    pool, terms = _pooled([_regular(term) for term in stack.terms])
+    factors, terms = _flattened([_normalized(term) for term in stack.terms])
     kinds = [kind_of(term) for term in terms]
     entries: list[int] = []
-    listed = _Listed(len(terms) * ENTRY_SIZE)
-    for index in (index for kind in Kind for index, its in enumerate(kinds) if its is kind):
+    listed = _PositionLists(len(terms) * ENTRY_SIZE)
+    for index in (index for kind in TermKind for index, its in enumerate(kinds) if its is kind):
         fields = [index, *_fields(terms[index], listed)]
         entries += fields + [0] * (ENTRY_SIZE - len(fields))
     runs = all(has_runs(term) for term in terms if not isinstance(term, Hadamard | Relative))
     return PackedStack(
         **vars(replace(stack, terms=tuple(terms))),
-        pool=pool,
-        table=torch.cat([torch.tensor(entries).to(pool.device), *listed.vectors]).int(),
-        counts=tuple(kinds.count(kind) for kind in Kind),
+        factors=factors,
+        table=torch.cat([torch.tensor(entries).to(factors.device), *listed.vectors]).int(),
+        counts=tuple(kinds.count(kind) for kind in TermKind),
         hadamard_rank=max((term.first.rank for term in terms if isinstance(term, Hadamard)), default=0),
         kronecker_run=KRONECKER_RUN if runs else 1,
     )
 
 
-def _regular(term: Term) -> Term:
+def _normalized(term: Term) -> Term:
     """The same term, with aligned ranks and no scale inside it."""
     if isinstance(term, Hadamard):
         rank = max(term.first.rank, term.second.rank)
@@ -103,7 +109,7 @@ def _regular(term: Term) -> Term:
     if isinstance(term, Relative):
         return Relative(term.size, _unscaled(term.left), _unscaled(term.right))
     if isinstance(term, Framed):
-        return replace(term, inner=_regular(term.inner))
+        return replace(term, inner=_normalized(term.inner))
     if isinstance(term, Kronecker) and isinstance(term.w2, LowRank):
         return Kronecker(term.w1, _padded(term.w2, term.w2.rank))
     return term
@@ -120,9 +126,9 @@ def _unscaled(side: Term | None) -> Term | None:
     return Diagonal(side.values * side.scale) if isinstance(side, Diagonal) and side.scale != 1 else side
 
 
-def _pooled(terms: Sequence[Term]) -> tuple[Tensor, list[Term]]:
+def _flattened(terms: Sequence[Term]) -> tuple[Tensor, list[Term]]:
     floats = [tensor for term in terms for tensor in term.tensors if tensor.is_floating_point()]
-    pool = floats[0].new_empty(sum(tensor.numel() + ALIGNMENT for tensor in floats))
+    factors = floats[0].new_empty(sum(tensor.numel() + ALIGNMENT for tensor in floats))
     used = 0
 
     def moved(tensor: Tensor) -> Tensor:
@@ -131,12 +137,12 @@ def _pooled(terms: Sequence[Term]) -> tuple[Tensor, list[Term]]:
             return tensor
         start = used + -used % ALIGNMENT
         used = start + tensor.numel()
-        return pool[start:used].view(tensor.shape).copy_(tensor)
+        return factors[start:used].view(tensor.shape).copy_(tensor)
 
-    return pool, [term.map(moved) for term in terms]
+    return factors, [term.map(moved) for term in terms]
 
 
-class _Listed:
+class _PositionLists:
     """The lists of positions that follow the table's entries."""
 
     def __init__(self, start: int) -> None:
@@ -151,7 +157,7 @@ class _Listed:
         return self.end - axis.size
 
 
-def _fields(term: Term, listed: _Listed) -> list[int]:
+def _fields(term: Term, listed: _PositionLists) -> list[int]:
     if isinstance(term, Hadamard):
         return [term.first.rank, *map(_offset, term.tensors)]
     if isinstance(term, Relative):

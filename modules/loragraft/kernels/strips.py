@@ -11,15 +11,16 @@ Triton prefetches only for a loop with no loop inside, so this takes one Hadamar
 import triton
 import triton.language as tl
 
+from loragraft.kernels.decoders import decode, load_stored
 from loragraft.kernels.packing import ENTRY_SIZE
-from loragraft.kernels.tiles import aligned, decode, load_block, load_gains, load_scaled, load_stored, peak_strength
+from loragraft.kernels.tiles import aligned, load_block, load_gains, load_scaled, peak_strength
 
 ENTRY = tl.constexpr(ENTRY_SIZE)
 RUN = tl.constexpr(32)
 SIDE = tl.constexpr(64)
 """Of a tile. The layer's columns are whole tiles."""
 SHORT = tl.constexpr(32)
-"""The most ranks of SDNQ's own factors, and of a Hadamard term."""
+"""The most ranks of the weight's own SVD factors, and of a Hadamard term."""
 
 
 @triton.jit(do_not_specialize=["rows", "tiles", "steps", "group"])
@@ -27,8 +28,9 @@ def adapted_weight(
     out, codes, scales, zeros, rows, tiles, steps, group,
     svd_up, svd_down, svd_rank, svd_rank_stride, svd_column_stride,
     up, down, rank_strengths, rank,
-    pool, table, strengths,
-    BITS: tl.constexpr, RANKS: tl.constexpr, HADAMARD: tl.constexpr, GAIN: tl.constexpr, STAGES: tl.constexpr,
+    factors, table, strengths,
+    FORMAT: tl.constexpr, BITS: tl.constexpr,
+    RANKS: tl.constexpr, HADAMARD: tl.constexpr, GAIN: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """A row has `tiles` tiles, and a program makes `steps` of them. `rank` is at most RANKS."""
     columns, start = tiles * SIDE, tl.program_id(0) * steps
@@ -41,23 +43,23 @@ def adapted_weight(
         left = load_scaled(up, rank_strengths, 1 / peak, row, r, rows, rank)
     if HADAMARD:
         hadamard_strength, hadamard_rank = tl.load(strengths + tl.load(table)), aligned(table + 1)
-        up_one = load_block(pool + aligned(table + 2), row, short, rows, hadamard_rank, hadamard_rank, 1)
-        up_two = load_block(pool + aligned(table + 4), row, short, rows, hadamard_rank, hadamard_rank, 1)
-        down_one, down_two = pool + aligned(table + 3), pool + aligned(table + 5)
+        up_one = load_block(factors + aligned(table + 2), row, short, rows, hadamard_rank, hadamard_rank, 1)
+        up_two = load_block(factors + aligned(table + 4), row, short, rows, hadamard_rank, hadamard_rank, 1)
+        down_one, down_two = factors + aligned(table + 3), factors + aligned(table + 5)
     if GAIN:
         entry = table + HADAMARD * ENTRY
         gain_strength, column_gains = tl.load(strengths + tl.load(entry)), aligned(entry + 2)
-        by_row = 1 + gain_strength * load_gains(pool, aligned(entry + 1), row, rows, 0.0)
+        by_row = 1 + gain_strength * load_gains(factors, aligned(entry + 1), row, rows, 0.0)
     for step in tl.range(start, tl.minimum(start + steps, tiles), num_stages=STAGES):
         first = step * SIDE
         column = first + tl.arange(0, SIDE)
-        word, scale, zero = load_stored(codes, scales, zeros, row, first, rows, columns, group, BITS, SIDE, RUN)
-        tile = decode(word, scale, zero, zeros is None, BITS, RUN)
+        word, scale, zero = load_stored(codes, scales, zeros, row, first, rows, columns, group, FORMAT, BITS, SIDE, RUN)
+        tile = decode(word, scale, zero, zeros is None, FORMAT, BITS, RUN)
         if svd_up is not None:
             right = load_block(svd_down, short, column, svd_rank, columns, svd_rank_stride, svd_column_stride)
             tile = tl.dot(svd_left, right, tile)
         if GAIN:
-            tile *= by_row[:, None] + gain_strength * load_gains(pool, column_gains, column, columns, 0.0)[None, :]
+            tile *= by_row[:, None] + gain_strength * load_gains(factors, column_gains, column, columns, 0.0)[None, :]
         if up is not None:
             tile += peak * tl.dot(left, load_block(down, r, column, rank, columns, columns, 1))
         if HADAMARD:

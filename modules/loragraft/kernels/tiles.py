@@ -1,7 +1,4 @@
-"""Triton functions that the kernels share: reading and decoding a tile of SDNQ's codes, and low-rank products.
-
-A run is a stretch of columns that share a scale. Runs of 1 fit any shape; longer ones need rows of whole 32-bit words.
-"""
+"""Triton functions that the kernels share: reading blocks of matrices, and low-rank products."""
 
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls
 # ruff: noqa: ANN001, ANN201
@@ -21,44 +18,6 @@ def spread(values, RUN: tl.constexpr):
 def load_block(matrix, row, column, rows, columns, row_stride, column_stride):
     inside = (row[:, None] < rows) & (column[None, :] < columns)
     return tl.load(matrix + row[:, None] * row_stride + column[None, :] * column_stride, mask=inside, other=0)
-
-
-@triton.jit
-def load_stored(
-    codes, scales, zeros, row, first, rows, columns, group, BITS: tl.constexpr, WIDTH: tl.constexpr, RUN: tl.constexpr
-):
-    """A tile's words, scales and zeros, for `decode`. With runs of 1, each code has a word of its own."""
-    if RUN > 1:
-        PER_WORD: tl.constexpr = 32 // BITS
-        per_row, at = columns // PER_WORD, first // PER_WORD + tl.arange(0, WIDTH // PER_WORD)
-        word = load_block(codes.to(tl.pointer_type(tl.int32)), row.to(tl.int64), at, rows, per_row, per_row, 1)
-    else:  # a row may start in the middle of a byte
-        column = first + tl.arange(0, WIDTH)
-        bit = (row[:, None].to(tl.int64) * columns + column[None, :]) * BITS
-        byte = tl.load(codes + bit // 8, mask=(row[:, None] < rows) & (column[None, :] < columns), other=0)
-        word = byte.to(tl.int32) >> (bit % 8).to(tl.int32)
-    groups, in_group = columns // group, (first + tl.arange(0, WIDTH // RUN) * RUN) // group
-    scale = load_block(scales, row, in_group, rows, groups, groups, 1)
-    zero = scale
-    if zeros is not None:
-        zero = load_block(zeros, row, in_group, rows, groups, groups, 1)
-    return word, scale, zero
-
-
-@triton.jit
-def decode(word, scale, zero, SIGNED: tl.constexpr, BITS: tl.constexpr, RUN: tl.constexpr):
-    """The tile in float32. A word's lowest bits are its first code."""
-    if SIGNED and BITS == 8:  # into offsets from the least value, as signed 4-bit codes are stored
-        word ^= -0x7F7F7F80
-    if RUN > 1:
-        shifted = word[:, :, None] >> (tl.arange(0, 32 // BITS) * BITS)[None, None, :]
-        word = tl.reshape(shifted, (word.shape[0], word.shape[1] * 32 // BITS))
-    # A code in the mantissa of 2²³ converts exactly, and several times as fast as by the conversion unit.
-    biased = (word & (2**BITS - 1) | 0x4B000000).to(tl.float32, bitcast=True)
-    value = (biased - (2.0**23 + SIGNED * 2 ** (BITS - 1))) * spread(scale.to(tl.float32), RUN)
-    if not SIGNED:
-        value += spread(zero.to(tl.float32), RUN)
-    return value
 
 
 @triton.jit
@@ -109,5 +68,5 @@ def aligned(field):
 
 
 @triton.jit
-def load_gains(pool, offset, index, size, absent):
-    return tl.load(pool + offset + index, mask=(offset >= 0) & (index < size), other=absent).to(tl.float32)
+def load_gains(factors, offset, index, size, absent):
+    return tl.load(factors + offset + index, mask=(offset >= 0) & (index < size), other=absent).to(tl.float32)

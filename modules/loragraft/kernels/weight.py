@@ -3,7 +3,7 @@
 It takes any stack; `strips` is faster for short ones. Shapes, ranks, strengths and the number of terms are run-time
 values. A variant is compiled only for the codes' layout, the dtype, the alignment and the kinds of term present: None
 in place of a kind leaves its code out.
-Sums are float32 and are rounded once. `packing` describes `pool` and `table`.
+Sums are float32 and are rounded once. `packing` describes `factors` and `table`.
 
 A run is a stretch of columns that share a scale or an entry of a Kronecker's w1. Runs of 1 fit any shape.
 """
@@ -14,15 +14,14 @@ A run is a stretch of columns that share a scale or an entry of a Kronecker's w1
 import triton
 import triton.language as tl
 
+from loragraft.kernels.decoders import decode, load_stored
 from loragraft.kernels.packing import ENTRY_SIZE
 from loragraft.kernels.tiles import (
     add_low_rank,
     add_product,
     aligned,
-    decode,
     load_block,
     load_gains,
-    load_stored,
     spread,
 )
 
@@ -38,34 +37,34 @@ def _source(table, field, index, size):
 
 
 @triton.jit
-def _total_gain(pool, entries, strengths, count, row, column, rows, columns):
+def _total_gain(factors, entries, strengths, count, row, column, rows, columns):
     by_row, by_column = tl.full(row.shape, 1.0, tl.float32), tl.full(column.shape, 0.0, tl.float32)
     for term in range(count):
         entry = entries + term * ENTRY
         strength = tl.load(strengths + tl.load(entry))
-        by_row += strength * load_gains(pool, aligned(entry + 1), row, rows, 0.0)
-        by_column += strength * load_gains(pool, aligned(entry + 2), column, columns, 0.0)
+        by_row += strength * load_gains(factors, aligned(entry + 1), row, rows, 0.0)
+        by_column += strength * load_gains(factors, aligned(entry + 2), column, columns, 0.0)
     return by_row[:, None] + by_column[None, :]
 
 
 @triton.jit
-def _hadamard(pool, entry, strengths, row, column, rows, columns):
+def _hadamard(factors, entry, strengths, row, column, rows, columns):
     rank = aligned(entry + 1)
     one = tl.full((row.shape[0], column.shape[0]), 0.0, tl.float32)
     two = one
     for start in range(0, rank, 32):
         r = start + tl.arange(0, 32)
-        up_one = load_block(pool + aligned(entry + 2), row, r, rows, rank, rank, 1)
-        down_one = load_block(pool + aligned(entry + 3), r, column, rank, columns, columns, 1)
-        up_two = load_block(pool + aligned(entry + 4), row, r, rows, rank, rank, 1)
-        down_two = load_block(pool + aligned(entry + 5), r, column, rank, columns, columns, 1)
+        up_one = load_block(factors + aligned(entry + 2), row, r, rows, rank, rank, 1)
+        down_one = load_block(factors + aligned(entry + 3), r, column, rank, columns, columns, 1)
+        up_two = load_block(factors + aligned(entry + 4), row, r, rows, rank, rank, 1)
+        down_two = load_block(factors + aligned(entry + 5), r, column, rank, columns, columns, 1)
         one, two = tl.dot(up_one, down_one, one), tl.dot(up_two, down_two, two)
     return tl.load(strengths + tl.load(entry)) * one * two
 
 
 @triton.jit
 def _kronecker(
-    pool, table, entry, strengths, row, first, rows, columns,
+    factors, table, entry, strengths, row, first, rows, columns,
     FACTORED: tl.constexpr, WIDTH: tl.constexpr, RUN: tl.constexpr,
 ):  # fmt: skip
     column = first + tl.arange(0, WIDTH)
@@ -78,18 +77,18 @@ def _kronecker(
         shift = tl.load(entry + 5)
         source_run = shift + tl.minimum(first + tl.arange(0, WIDTH // RUN) * RUN, columns - RUN)
         within = tl.max_contiguous(tl.multiple_of((shift + column) % width, RUN), RUN)
-    w1 = pool + aligned(entry + 7) + (source_row // height * tl.load(entry + 8))[:, None]
+    w1 = factors + aligned(entry + 7) + (source_row // height * tl.load(entry + 8))[:, None]
     outer = tl.load(w1 + (source_run // width)[None, :]).to(tl.float32)
-    w2 = pool + aligned(entry + 11)
+    w2 = factors + aligned(entry + 11)
     if FACTORED:
-        down, rank = pool + aligned(entry + 12), aligned(entry + 13)
+        down, rank = factors + aligned(entry + 12), aligned(entry + 13)
         inner = tl.full((row.shape[0], WIDTH), 0.0, tl.float32)
         inner = add_product(inner, w2, down, source_row % height, within, height, width, rank, width, 1)
     else:
         inner = tl.load(w2 + (source_row % height * width)[:, None] + within[None, :]).to(tl.float32)
-    by_row = tl.load(strengths + tl.load(entry)) * load_gains(pool, aligned(entry + 1), row, rows, 1.0)
+    by_row = tl.load(strengths + tl.load(entry)) * load_gains(factors, aligned(entry + 1), row, rows, 1.0)
     return spread(outer * by_row[:, None], RUN) * (
-        inner * load_gains(pool, aligned(entry + 2), column, columns, 1.0)[None, :]
+        inner * load_gains(factors, aligned(entry + 2), column, columns, 1.0)[None, :]
     )
 
 
@@ -98,15 +97,16 @@ def adapted_weight(
     out, codes, scales, zeros, rows, columns, group,
     svd_up, svd_down, svd_rank, svd_rank_stride, svd_column_stride,
     up, down, rank_strengths, rank,
-    pool, table, strengths, hadamards, kroneckers, factored, gains,
-    BITS: tl.constexpr, RUN: tl.constexpr, KRONECKER_RUN: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
+    factors, table, strengths, hadamards, kroneckers, factored, gains,
+    FORMAT: tl.constexpr, BITS: tl.constexpr,
+    RUN: tl.constexpr, KRONECKER_RUN: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
-    """out = (codes · scales + zeros + svd_up · svd_down) ⊙ (1 + Σ gains) + Σ terms."""
+    """out = (decoded codes + svd_up · svd_down) ⊙ (1 + Σ gains) + Σ terms."""
     first = tl.program_id(0) * WIDTH
     column = first + tl.arange(0, WIDTH)
     row = tl.program_id(1) * HEIGHT + tl.arange(0, HEIGHT)
     # The codes are asked for first and decoded last: they arrive meanwhile, and packed they take few registers.
-    word, scale, zero = load_stored(codes, scales, zeros, row, first, rows, columns, group, BITS, WIDTH, RUN)
+    word, scale, zero = load_stored(codes, scales, zeros, row, first, rows, columns, group, FORMAT, BITS, WIDTH, RUN)
     tile = tl.full((HEIGHT, WIDTH), 0.0, tl.float32)
     if up is not None:
         tile = add_low_rank(tile, up, down, rank_strengths, row, column, rows, columns, rank, columns, 1)
@@ -117,22 +117,22 @@ def adapted_weight(
     entry = table
     if hadamards is not None:
         for _ in range(hadamards):
-            tile += _hadamard(pool, entry, strengths, row, column, rows, columns)
+            tile += _hadamard(factors, entry, strengths, row, column, rows, columns)
             entry += ENTRY
     if kroneckers is not None:
         for _ in range(kroneckers):
-            tile += _kronecker(pool, table, entry, strengths, row, first, rows, columns, False, WIDTH, KRONECKER_RUN)
+            tile += _kronecker(factors, table, entry, strengths, row, first, rows, columns, False, WIDTH, KRONECKER_RUN)
             entry += ENTRY
     if factored is not None:
         for _ in range(factored):
-            tile += _kronecker(pool, table, entry, strengths, row, first, rows, columns, True, WIDTH, KRONECKER_RUN)
+            tile += _kronecker(factors, table, entry, strengths, row, first, rows, columns, True, WIDTH, KRONECKER_RUN)
             entry += ENTRY
-    base = decode(word, scale, zero, zeros is None, BITS, RUN)
+    base = decode(word, scale, zero, zeros is None, FORMAT, BITS, RUN)
     if gains is not None:
         if svd_up is not None:
             base = add_product(
                 base, svd_up, svd_down, row, column, rows, columns, svd_rank, svd_rank_stride, svd_column_stride
             )
-        base *= _total_gain(pool, entry, strengths, gains, row, column, rows, columns)
+        base *= _total_gain(factors, entry, strengths, gains, row, column, rows, columns)
     at = out + row[:, None].to(tl.int64) * columns + column[None, :]
     tl.store(at, (base + tile).to(out.dtype.element_ty), mask=(row[:, None] < rows) & (column[None, :] < columns))

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from loragraft.layers.generic import declared_dtype, nearby_dtype
 from loragraft.layers.plain import STOCK, PlainLayer
-from loragraft.layers.probed import declared_dtype, nearby_dtype
 from loragraft.layers.subclasses import plain_tensors
 from loragraft.routes import offload
 from loragraft.routes.base import Route

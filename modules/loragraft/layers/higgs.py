@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loragraft.layers.probed import ProbedLayer
+from loragraft.layers.generic import GenericLayer
 from loragraft.layers.subclasses import class_names, plain_tensors
 from loragraft.routes import offload
 
 
-class HiggsLayer(ProbedLayer):
+class HiggsLayer(GenericLayer):
     kind = "higgs"
 
     @classmethod

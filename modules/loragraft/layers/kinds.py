@@ -8,12 +8,12 @@ from torch import nn
 
 from loragraft.layers.bnb import Bnb4BitLayer, BnbInt8Layer
 from loragraft.layers.fp8 import CastLayer, ScaledLayer
+from loragraft.layers.generic import FakeQuantizedLayer, GenericLayer
 from loragraft.layers.gguf import GGUFLayer
 from loragraft.layers.gptqmodel import AWQLayer, GPTQLayer
 from loragraft.layers.higgs import HiggsLayer
 from loragraft.layers.nunchaku import NUNCHAKU_FLAVOURS, NUNCHAKU_KINDS
 from loragraft.layers.plain import PlainLayer
-from loragraft.layers.probed import FakeQuantizedLayer, ProbedLayer
 from loragraft.layers.quanto import QuantoLayer
 from loragraft.layers.sdnq.layer import SDNQLayer
 from loragraft.layers.torchao import TorchAOLayer
@@ -36,7 +36,7 @@ KINDS: tuple[type[Layer], ...] = (
     FakeQuantizedLayer,
     PlainLayer,
     TransposedLayer,
-    ProbedLayer,
+    GenericLayer,
 )
 """The first match wins. Most quantized layers subclass a torch layer, so the plain one comes late."""
 

@@ -21,7 +21,10 @@ class MountGroup(Protocol):
 
 
 class Mount(ABC):
-    """A stack, ready to go on its layer. `install` and `remove` can be called in any state; only `install` may fail."""
+    """A change to the model that hosting or the capture can put on and take off, such as a stack on its layer.
+
+    `install` and `remove` can be called in any state; only `install` may fail.
+    """
 
     group: MountGroup | None = None
     place: Hashable = None

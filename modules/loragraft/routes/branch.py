@@ -22,6 +22,8 @@ PASS_COST = 0.07
 
 
 class Branch(Route):
+    """The route that every layer has unless it says otherwise. It needs to know nothing of the layer's codes."""
+
     name = "branch"
 
     def __init__(self, in_reserve: bool = False) -> None:
@@ -61,6 +63,8 @@ def _extra_forwards(terms: Sequence[Relative]) -> int:
 
 
 class LinearBranch(Interceptor):
+    """What `Branch` runs around a linear: the layer's own forward, then each term's product added to the result."""
+
     def __init__(self, layer: Layer, loader: StackLoader, stack: Stack) -> None:
         self.loader = loader
         relative = any(isinstance(term, Relative) for term in stack.others)
@@ -121,6 +125,8 @@ class LinearBranch(Interceptor):
 
 
 class ConvBranch(LinearBranch):
+    """The branch of a convolution: `down` runs with the layer's stride and padding, and `up` as a 1×1 kernel."""
+
     def __init__(self, layer: Layer, loader: StackLoader, stack: Stack) -> None:
         super().__init__(layer, loader, stack)
         self.shape = layer.shape
@@ -152,6 +158,8 @@ class ConvBranch(LinearBranch):
 
 
 class TransposedConvBranch(ConvBranch):
+    """The branch of a transposed convolution: all terms are summed into one kernel."""
+
     def add_terms(self, module: Any, x: Tensor, y: Tensor, stack: DeviceStack) -> Tensor:
         dims = len(self.shape) - 2
         strides = module.stride, module.padding, module.kernel_size, dims, module.dilation
@@ -162,6 +170,8 @@ class TransposedConvBranch(ConvBranch):
 
 
 class EmbeddingBranch(LinearBranch):
+    """The branch of an embedding: only the rows that were looked up are computed."""
+
     def __call__(self, call: Callable[..., Any], module: Any, ids: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
         y = writable(call(ids, *args, **kwargs))
         stack = self.loader.on(y.device, y.dtype)

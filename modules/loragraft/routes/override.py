@@ -22,7 +22,10 @@ if TYPE_CHECKING:
 
 
 class Override(Route):
-    """`path` leads from the module that is called, `layer.caller`, to the one that holds the named parameters."""
+    """The route of float weights that a branch can't stand beside.
+
+    `path` leads from the module that is called, `layer.caller`, to the one that holds the named parameters.
+    """
 
     name = "branch"
 
@@ -33,10 +36,12 @@ class Override(Route):
         return None if any(isinstance(term, Relative) for term in terms) else 0.0
 
     def build(self, layer: Layer, stack: Stack) -> Mount:
-        return InterceptorMount(layer.caller, _Swap(self, StackLoader(stack, layer.device, torch.float32)))
+        return InterceptorMount(layer.caller, _WeightSwap(self, StackLoader(stack, layer.device, torch.float32)))
 
 
-class _Swap(Interceptor):
+class _WeightSwap(Interceptor):
+    """Puts changed copies in place of the parameters for one call."""
+
     stage = Stage.PREPARE
 
     def __init__(self, route: Override, loader: StackLoader) -> None:

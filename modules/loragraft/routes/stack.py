@@ -19,7 +19,9 @@ def padded_rank(rank: int) -> int:
 
 @dataclass(frozen=True, eq=False)
 class DeviceStack:
-    """A stack on one device, in one dtype. The float32 vectors are views of the request's strengths.
+    """A stack's tensors on one device, in one dtype, as routes compute with them.
+
+    The float32 vectors `ranks`, `weights` and `bias_weights` are views of the request's strengths.
 
     ΔW = up · diag(ranks) · down + Σ weights[i] · terms[i],  Δb = bias_weights · biases
 
@@ -52,7 +54,7 @@ class DeviceStack:
 
 
 class Stack:
-    """The deltas of one layer in its own layout, each with its slot in the request's strengths."""
+    """What hosting hands a route: one layer's deltas in its own layout, each with its slot in the strengths."""
 
     def __init__(self, deltas: Sequence[tuple[Delta, int]], strengths: Strengths) -> None:
         self.deltas = deltas
@@ -91,7 +93,7 @@ def _joined(factors: list[Tensor], dim: int, rank: int, device: torch.device, dt
 
 
 class StackLoader:
-    """A stack that follows its layer's input to whatever device and dtype it has.
+    """Keeps an interceptor's `DeviceStack` on the device and in the dtype of the layer's input.
 
     It is a plain attribute, never a parameter or buffer: offload hooks, fp8 casting and saving pass it by.
     `prepare` lets a route put the tensors into its own form, once per move.

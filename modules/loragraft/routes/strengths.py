@@ -13,7 +13,10 @@ ALIGNMENT = 4
 
 
 class Strengths:
-    """Each entry of the buffer is one slot's strength times a fixed factor. Reserve all entries, then `set`."""
+    """The buffer from which all of a request's stacks read their strengths.
+
+    Each entry is one slot's strength times a fixed factor. Reserve all entries, then `set`.
+    """
 
     def __init__(self) -> None:
         self.values: Sequence[float] = ()

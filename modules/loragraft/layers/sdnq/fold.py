@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,13 +19,13 @@ from loragraft.deltas import LowRank, Term
 from loragraft.routes.base import Mount, Route
 from loragraft.routes.branch import PASS_COST, writable
 from loragraft.routes.intercept import Interceptor, InterceptorMount, Stage
+from loragraft.routes.layer import Layer
 from loragraft.routes.stack import DeviceStack, Stack, StackLoader
 
-if TYPE_CHECKING:
-    from loragraft.routes.layer import Layer
 
+class SDNQFold(Route):
+    """The fold route of SDNQ's linears and convolutions, for low-rank terms."""
 
-class Channel(Route):
     name = "fold"
     in_reserve = True  # on large layers the branch takes less GPU time, with quantized matmul too
 
@@ -41,7 +41,7 @@ class Channel(Route):
         dequantizer = layer.module.sdnq_dequantizer
         prepare = partial(_rotated, dequantizer.hadamard_group_size) if dequantizer.use_hadamard else None
         loader = StackLoader(stack, layer.device, layer.dtype, prepare)
-        return InterceptorMount(layer.module, _Fold(loader, points=len(layer.shape) - 2))
+        return InterceptorMount(layer.module, _FoldedForward(loader, points=len(layer.shape) - 2))
 
 
 def rotate(rows: Tensor, size: int) -> Tensor:
@@ -59,8 +59,8 @@ def _rotated(size: int, stack: DeviceStack) -> DeviceStack:
     return stack if stack.down is None else replace(stack, down=rotate(stack.down, size))
 
 
-class _Folded:
-    """The layer with a wider channel."""
+class _WidenedLayer:
+    """What SDNQ's forward reads in place of the layer: the same, but for wider `svd_up` and `svd_down`."""
 
     def __init__(self, layer: Any, svd_up: Tensor, svd_down: Tensor) -> None:
         self.layer, self.svd_up, self.svd_down = layer, svd_up, svd_down
@@ -69,7 +69,9 @@ class _Folded:
         return getattr(self.layer, name)
 
 
-class _Fold(Interceptor):
+class _FoldedForward(Interceptor):
+    """Runs SDNQ's own forward with the stack's factors joined to the layer's. `points` counts a kernel's axes."""
+
     stage = Stage.REPLACE
 
     def __init__(self, loader: StackLoader, points: int) -> None:
@@ -85,6 +87,6 @@ class _Fold(Interceptor):
                 up, down, dim = up.T, down.T, 0
             if module.svd_up is not None:
                 up, down = torch.cat([module.svd_up, up], dim), torch.cat([module.svd_down, down], 1 - dim)
-            y = module.forward_func(_Folded(module, up, down), x, *args, **kwargs)
+            y = module.forward_func(_WidenedLayer(module, up, down), x, *args, **kwargs)
         bias = stack.bias()
         return y if bias is None else writable(y).add_(bias.view(-1, *(1,) * self.points))

@@ -8,14 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loragraft.layers.sdnq.fold import Channel, rotate
-from loragraft.layers.sdnq.fused import Fused
+from loragraft.layers.sdnq.codes import code_tensors
+from loragraft.layers.sdnq.fold import SDNQFold, rotate
+from loragraft.layers.sdnq.fused import SDNQFused
 from loragraft.routes.base import Route
 from loragraft.routes.branch import Branch
 from loragraft.routes.layer import Layer
-
-CODES = ("weight", "scale", "zero_point", "scale_2", "scale_zero_point", "zero_point_scale", "zero_point_2")
-"""What the dequantizer takes besides the channel; 0.2.3 has the first three only."""
 
 
 class SDNQLayer(Layer):
@@ -31,18 +29,19 @@ class SDNQLayer(Layer):
 
     @property
     def routes(self) -> Sequence[Route]:
-        return (Fused(), Branch(), Channel())
+        return (SDNQFused(), Branch(), SDNQFold())
 
     def dequantize(self) -> Tensor:
         module, device = self.module, self.device
         dequantizer = module.sdnq_dequantizer
-        held = {"zero_point": None} | {n: t.to(device) for n in CODES if (t := getattr(module, n, None)) is not None}
+        stored = {"zero_point": None} | {name: tensor.to(device) for name, tensor in code_tensors(module).items()}
         for name in ("scale", "zero_point"):  # the sum is formed in their dtype
-            if (tensor := held[name]) is not None and tensor.dtype in (torch.bfloat16, torch.float16):
-                held[name] = tensor.float()
-        # The channel and the rotation are added here: SDNQ would round them, and raises on a matmul-mode convolution.
+            tensor = stored[name]
+            if tensor is not None and tensor.dtype in (torch.bfloat16, torch.float16):
+                stored[name] = tensor.float()
+        # We add the SVD factors and the rotation: SDNQ would round them, and raises on a matmul-mode convolution.
         weight = dequantizer(
-            **held,
+            **stored,
             svd_up=None,
             svd_down=None,
             skip_quantized_matmul=dequantizer.use_quantized_matmul,

@@ -18,7 +18,9 @@ FAKE_QUANTIZERS = ("weight_quantizer", "weight_fake_quantizer", "weight_fake_qua
 """NVIDIA ModelOpt's, torchao's and torch's names for the child that does it."""
 
 
-class ProbedLayer(Layer):
+class GenericLayer(Layer):
+    """A linear whose codes we can't read: the last resort of discovery, and the base of kinds that are probed."""
+
     kind = "unknown"
 
     @classmethod
@@ -50,7 +52,7 @@ class ProbedLayer(Layer):
         return sorted((plain for tensor in held for plain in plain_tensors(tensor)), key=Tensor.numel)[-1:]
 
 
-class FakeQuantizedLayer(ProbedLayer):
+class FakeQuantizedLayer(GenericLayer):
     """A float linear that quantizes its weight on each call. A change to that weight would be rounded with it."""
 
     quantized = True
