@@ -10,7 +10,7 @@ from torch import nn
 
 import loragraft
 from loragraft import AdapterError, Settings, Use
-from loragraft.convert import lora_file as export_file
+from loragraft.files import atomic
 from tests.support import oracles
 from tests.support.files import linears, write_lokr, write_lora
 from tests.support.models import error, run_flux, snapshot, tiny_flux
@@ -204,7 +204,7 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(fault, hosting, out
 
     out.parent.mkdir()
     out.write_bytes(b"old")
-    monkeypatch.setattr(export_file, "save_file", half_written)
+    monkeypatch.setattr(atomic, "save_file", half_written)
     with pytest.raises(type(fault)):
         hosting.export(out, overwrite=True)
     assert [file.read_bytes() for file in out.parent.iterdir()] == [b"old"]

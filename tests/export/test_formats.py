@@ -8,7 +8,7 @@ from safetensors import safe_open
 from torch import nn
 
 import loragraft
-from loragraft.convert.restore_journal import Journal
+from loragraft.convert.restore.journal import ResumeJournal, sample_of
 from tests.support.models import error, quantize
 
 SAMPLES = Path(__file__).parents[1] / "formats"
@@ -59,12 +59,12 @@ def test_a_restore_of_version_1_works_and_is_known_as_this_models(tmp_path):
 
 
 def test_a_stopped_restores_layer_of_version_1_is_taken_up_and_a_newer_one_is_not(tmp_path):
-    model, journal = quantized(), Journal(tmp_path / "a.safetensors", "run")
+    model, journal = quantized(), ResumeJournal(tmp_path / "a.safetensors", "run")
     site, content = attach(model).model.components[""].sites["0"], (SAMPLES / "restore-v1.layer").read_bytes()
     journal.folder.mkdir()
     journal._path(site, 4).write_bytes(content)
-    pair = journal.load(site, 4, site.weight())
+    pair = journal.load(site, 4, sample_of(site.weight()))
     lost = original()[0].weight - site.weight()
     assert abs(pair.retained - (1 - error(pair.up @ pair.down, lost) ** 2)) < 1e-4
     journal._path(site, 4).write_bytes(content.replace(b'"loragraft.version":"1"', b'"loragraft.version":"2"'))
-    assert journal.load(site, 4, site.weight()) is None
+    assert journal.load(site, 4, sample_of(site.weight())) is None

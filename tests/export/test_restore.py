@@ -10,8 +10,8 @@ from torch import nn
 
 import loragraft
 from loragraft import AdapterError, Settings
-from loragraft.convert import restore as restoring
 from loragraft.files.tensors import TensorReader
+from loragraft.solver import batched, driver, single
 from tests.support.files import linears, write_lora
 from tests.support.layers import KINDS
 from tests.support.models import error, quantize, run_flux, snapshot, tiny_flux
@@ -228,13 +228,30 @@ def test_a_stopped_run_resumes_unless_its_layers_are_stale(change, again, small,
     if change == "calibration":
         with graft.calibrating():
             graft.model.roots[""](torch.randn(64, 128))
-    rank, solved, solve = 4 if change == "rank" else 8, [], restoring.solve
-    monkeypatch.setattr(restoring, "solve", lambda problems: solved.append(1) or solve(problems))
+    rank, solved, solve = 4 if change == "rank" else 8, [], single.solve_one
+    monkeypatch.setattr(single, "solve_one", lambda problem: solved.append(1) or solve(problem))
     resumed = graft.restore(original, out, rank=rank)
     assert len(solved) == again and list(out.parent.iterdir()) == [out]
     whole = graft.restore(original, tmp_path / "whole.safetensors", rank=rank)
     assert same_tensors(out, tmp_path / "whole.safetensors")
     assert [layer.retained for layer in resumed.layers] == [layer.retained for layer in whole.layers]
+
+
+def test_layers_solved_in_batches_resume_and_give_the_same_file_as_one_by_one(model, tmp_path, out, monkeypatch):
+    graft, original, sizes, solve = attach(model), tiny_flux(None), [], batched.solve_batch
+    monkeypatch.setattr(driver, "_has_bfloat16", lambda device: True)
+    monkeypatch.setattr(batched, "MAX_BATCH", 3)
+    monkeypatch.setattr(batched, "solve_batch", lambda each, size: sizes.append(len(each)) or solve(each, size))
+    options = {"rank": 8, "ranks": {"*": 0, "transformer_blocks.0": 8}}
+    with pytest.raises(KeyboardInterrupt):
+        graft.restore(original, out, progress=stop_at(4), **options)
+    assert sizes == [3, 3]
+    sizes.clear()
+    resumed = graft.restore(original, out, **options)
+    assert sum(sizes) == len(resumed.layers) - 4
+    monkeypatch.setattr(driver, "WAITING_BYTES", 0)
+    graft.restore(original, tmp_path / "one by one.safetensors", **options)
+    assert same_tensors(out, tmp_path / "one by one.safetensors")
 
 
 def fine_tuned(model):

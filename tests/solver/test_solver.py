@@ -1,12 +1,15 @@
 """The solver against float64 singular values. The GPU's batched way runs here too, on the CPU."""
 
+import weakref
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from loragraft.deltas import Dense, Hadamard, Kronecker, LowRank, Weighting
-from loragraft.solver import Problem, fast, precise, schedule, solve
+from loragraft.solver import Problem, driver, single, solve, solve_stream
+from loragraft.solver import batched as batched_solver
 from tests.solver.cases import CPU, delta, dense, losses, noise, weighting, with_spectrum
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -34,8 +37,8 @@ def same(a, b):
 @pytest.fixture
 def batched(monkeypatch):
     """Send the CPU's problems the GPU's way, in small batches."""
-    monkeypatch.setattr(schedule, "_has_bfloat16", lambda device: True)
-    monkeypatch.setattr(fast, "MAX_BATCH", 4)
+    monkeypatch.setattr(driver, "_has_bfloat16", lambda device: True)
+    monkeypatch.setattr(batched_solver, "MAX_BATCH", 4)
 
 
 @pytest.mark.parametrize("weights", ["none", "covariance", "huge outliers", "dead"])
@@ -56,7 +59,7 @@ def test_batched_way_keeps_99_percent_of_the_optimum(kind, weights, batched):
     asked = problem(kind, weights)
     (solution,) = solve([asked])
     lost, least = losses(asked, solution)
-    assert solution.factors.up.dtype == (torch.bfloat16 if least > fast.MIN_LOSS else torch.float32)
+    assert solution.factors.up.dtype == (torch.bfloat16 if least > batched_solver.MIN_LOSS else torch.float32)
     assert 1 - lost >= 0.99 * (1 - least)
     assert lost <= 1.05 * least
     assert solution.retained == pytest.approx(1 - lost, abs=min(1e-3, 0.1 * lost))
@@ -129,7 +132,7 @@ def test_a_zero_delta_has_no_rank(device):
         assert solution.exact and solution.retained == 1
 
 
-@pytest.mark.parametrize("way", ["precise", "batched"])
+@pytest.mark.parametrize("way", ["single", "batched"])
 @pytest.mark.parametrize(("size", "activations"), [(1e-12, 1e-15), (1e10, 1e15), (1e-8, 1e12)])
 def test_magnitudes_do_not_matter(size, activations, way, request):
     if way == "batched":
@@ -154,11 +157,55 @@ def test_any_small_shape_and_rank(rows, cols, true_rank, rank, seed):
 
 
 @pytest.mark.parametrize("kind", ["lokr", "loha", "flat"])
-def test_a_result_does_not_depend_on_its_company(kind, batched):
+def test_a_result_does_not_depend_on_the_others_in_its_batch(kind, batched):
     problems = [problem(kind, weights, seed=seed) for seed, weights in enumerate(["none", "rms", "dead"] * 2)]
     together = solve(problems)
     assert all(map(same, together, reversed(solve(problems[::-1]))))
     assert same(together[4], solve(problems[4:5])[0])
+
+
+def stream(problems, **options):
+    """The solutions by index, and how many problems had been read and not answered as each solution came."""
+    read, solutions, waited = [], {}, []
+    for index, solution in solve_stream((read.append(each) or each for each in enumerate(problems)), **options):
+        waited.append(len(read) - len(solutions))
+        solutions[index] = solution
+    return solutions, waited
+
+
+def test_a_stream_is_read_only_until_a_batch_is_full(batched):
+    assert stream(problem("flat", seed=seed) for seed in range(6))[1] == [4, 3, 2, 1, 2, 1]
+
+
+def test_what_cannot_be_batched_is_answered_before_more_is_read():
+    assert stream(problem("flat", seed=seed) for seed in range(3))[1] == [1, 1, 1]
+
+
+def test_a_bound_on_the_waiting_memory_holds_and_changes_no_result(batched):
+    problems = [problem("flat", "none", shape=shape, seed=seed) for seed in range(3) for shape in (SHAPE, SHAPE[::-1])]
+    solutions, waited = stream(problems, waiting_bytes=2 * problems[0].nbytes())
+    assert max(waited) == 3
+    assert all(same(solutions[index], solution) for index, solution in enumerate(solve(problems)))
+
+
+def test_a_solved_problem_is_freed_before_the_next_is_built():
+    built = []
+
+    def build(seed):
+        assert not any(reference() is not None for reference in built)
+        matrix = noise(seed)(*SHAPE)
+        built.append(weakref.ref(matrix))
+        return seed, Problem([Dense(matrix)], None, 8, CPU)
+
+    assert [key for key, _ in solve_stream(map(build, range(3)))] == [0, 1, 2]
+
+
+def test_the_callers_modes_hold_between_solutions(batched):
+    with torch.autocast("cpu"):
+        modes = [
+            (torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")) for _ in solve_stream([(0, problem("flat"))])
+        ]
+    assert modes == [(True, True)]
 
 
 def test_nothing_of_the_callers_changes():
@@ -180,7 +227,7 @@ def test_nothing_of_the_callers_changes():
 
 @pytest.mark.parametrize(("fits", "tried"), [(2, [4, 2, 2]), (0, [4, 2, 1])])
 def test_out_of_memory_halves_the_batch_and_then_goes_one_by_one(fits, tried, batched, monkeypatch):
-    sizes, real = [], fast.solve_batch
+    sizes, real = [], batched_solver.solve_batch
 
     def cramped(problems, size):
         sizes.append(size)
@@ -188,7 +235,7 @@ def test_out_of_memory_halves_the_batch_and_then_goes_one_by_one(fits, tried, ba
             raise torch.OutOfMemoryError
         return real(problems, size)
 
-    monkeypatch.setattr(fast, "solve_batch", cramped)
+    monkeypatch.setattr(batched_solver, "solve_batch", cramped)
     problems = [problem("lokr", seed=seed) for seed in range(3)]
     for asked, solution in zip(problems, solve(problems), strict=True):
         lost, least = losses(asked, solution)
@@ -197,7 +244,7 @@ def test_out_of_memory_halves_the_batch_and_then_goes_one_by_one(fits, tried, ba
 
 
 def test_out_of_memory_on_one_layer_moves_it_to_the_cpu(monkeypatch):
-    devices, real = [], precise.solve_one
+    devices, real = [], single.solve_one
 
     def cramped(asked):
         devices.append(asked.device.type)
@@ -205,8 +252,8 @@ def test_out_of_memory_on_one_layer_moves_it_to_the_cpu(monkeypatch):
             raise torch.OutOfMemoryError
         return real(asked)
 
-    monkeypatch.setattr(precise, "solve_one", cramped)
-    assert same(schedule._alone(problem("lokr", device="cuda")), real(problem("lokr")))
+    monkeypatch.setattr(single, "solve_one", cramped)
+    assert same(driver._solve_alone(problem("lokr", device="cuda")), real(problem("lokr")))
     assert devices == ["cuda", "cpu"]
 
 

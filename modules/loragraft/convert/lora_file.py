@@ -4,24 +4,23 @@ from __future__ import annotations
 
 import os
 import time
-import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import cast
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor
 
 from loragraft.adapters.names import Names
 from loragraft.calibration import Calibration, weighting_for
-from loragraft.convert.lora_keys import companions, keys_of, peft_metadata
+from loragraft.convert.lora_keys import keys_of, peft_metadata, required_neighbours
 from loragraft.deltas import Component, LowRank, Weighting
 from loragraft.errors import AdapterError
+from loragraft.files.atomic import write_atomically
 from loragraft.layers.discovery import LayerSite, Model
 from loragraft.report import FileOutcome, LayerReport, Report
+from loragraft.solver import Solution
 
 VERSION = 1
 OPS = ("linear", "conv")
@@ -33,8 +32,11 @@ class OutputExists(AdapterError, FileExistsError):
 
 
 @dataclass(frozen=True, eq=False)
-class Pair:
-    """One layer of the file: factors with scale 1, on the CPU, in the dtype that they are stored in."""
+class LayerFactors:
+    """One layer of the LoRA that a `LoraWriter` writes, with what its report says of that layer.
+
+    up (out, rank) and down (rank, in) have scale 1, and are on the CPU in the dtype that they are stored in.
+    """
 
     site: LayerSite
     up: Tensor
@@ -45,34 +47,39 @@ class Pair:
     weighting: str | None = None
 
 
-class LoraFile:
-    """Gathers pairs, and writes them in one go. `kind` is "export" or "restore"."""
+class LoraWriter:
+    """The output of export or restore (`kind`), which add layers, skipped keys and warnings to it.
+
+    The path is checked at once, and nothing is written before `finish`.
+    """
 
     def __init__(self, path: str | os.PathLike[str], kind: str, model: Model, overwrite: bool) -> None:
         self.path = checked_output(path, overwrite)
         self.kind, self.model, self.overwrite = kind, model, overwrite
-        self.pairs: list[Pair] = []
+        self.layers: list[LayerFactors] = []
         self.skipped: list[tuple[str, str]] = []
         self.warnings: list[str] = []
         self._started = time.perf_counter()
         self.path.parent.mkdir(parents=True, exist_ok=True)
 
     def finish(self, metadata: Mapping[str, str], calibration: Calibration | None) -> Report:
-        groups: dict[Component, dict[str, Pair]] = {}
-        for pair in self.pairs:
-            groups.setdefault(self.model.components[pair.site.component], {})[pair.site.name] = pair
-        with_bias = [part for part, pairs in groups.items() if any(pair.bias is not None for pair in pairs.values())]
+        groups: dict[Component, dict[str, LayerFactors]] = {}
+        for layer in self.layers:
+            groups.setdefault(self.model.components[layer.site.component], {})[layer.site.name] = layer
+        with_bias = [
+            part for part, layers in groups.items() if any(layer.bias is not None for layer in layers.values())
+        ]
         tensors: dict[str, Tensor] = {}
-        for component, pairs in groups.items():
-            for name, caller in list(companions(component, pairs, component in with_bias)):
-                pairs.setdefault(name, blank(cast(LayerSite, component.sites[name]), len(pairs[caller].down)))
-            for name, pair in pairs.items():
-                tensors.update(zip(keys_of(component, name), _tensors(pair, component in with_bias), strict=False))
-        ranks = {part: {name: len(pair.down) for name, pair in pairs.items()} for part, pairs in groups.items()}
+        for component, layers in groups.items():
+            for name, caller in list(required_neighbours(component, layers, component in with_bias)):
+                layers.setdefault(name, zero_factors(cast(LayerSite, component.sites[name]), len(layers[caller].down)))
+            for name, layer in layers.items():
+                tensors.update(zip(keys_of(component, name), _tensors(layer, component in with_bias), strict=False))
+        ranks = {part: {name: len(layer.down) for name, layer in layers.items()} for part, layers in groups.items()}
         ours = {"format": "pt", "loragraft.format": self.kind, "loragraft.version": str(VERSION)}
         ours |= {f"loragraft.{name}": value for name, value in metadata.items()}
         try:
-            write_whole(self.path, tensors, ours | peft_metadata(ranks, with_bias), self.overwrite)
+            write_atomically(self.path, tensors, ours | peft_metadata(ranks, with_bias), self.overwrite)
         except FileExistsError:
             raise _exists(self.path) from None
         return self._report(calibration)
@@ -80,10 +87,10 @@ class LoraFile:
     def _report(self, calibration: Calibration | None) -> Report:
         label, seconds = str(self.path), time.perf_counter() - self._started
         order = {name: index for index, name in enumerate(self.model.names)}
-        pairs = sorted(self.pairs, key=lambda pair: order[pair.site.component, pair.site.name])
-        rows = [(_row(pair, label, self.kind), 0) for pair in pairs]
+        layers = sorted(self.layers, key=lambda layer: order[layer.site.component, layer.site.name])
+        rows = [(_row(layer, label, self.kind), 0) for layer in layers]
         sources = [
-            FileOutcome(label, seconds, self.skipped, tuple(dict.fromkeys(pair.site.component for pair in pairs)))
+            FileOutcome(label, seconds, self.skipped, tuple(dict.fromkeys(layer.site.component for layer in layers)))
         ]
         return Report(rows, [1.0], sources, self.warnings, None if calibration is None else calibration.id, seconds)
 
@@ -103,22 +110,28 @@ def _exists(path: Path) -> OutputExists:
     return OutputExists(f"{path}: the file exists; choose another name, or ask to overwrite it")
 
 
-def pair_of(site: LayerSite, factors: LowRank) -> Pair:
+def stored_factors(site: LayerSite, factors: LowRank) -> LayerFactors:
     """In the layer's dtype. Each rank's size is shared between its factors, so that float16 holds both."""
     up, down = factors.up.float(), factors.down.float() * factors.scale
     ratio = torch.linalg.vector_norm(down, dim=1) / torch.linalg.vector_norm(up, dim=0)
     share = torch.exp2((ratio.log2() / 2).round()).nan_to_num(1.0, 1.0)  # a power of 2 rounds nothing
     share = torch.where(share == 0, 1, share)
     dtype = stored_dtype(site)
-    pair = Pair(site, (up * share).to("cpu", dtype), (down / share[:, None]).to("cpu", dtype))
-    if not (pair.up.isfinite().all() and pair.down.isfinite().all()):
+    layer = LayerFactors(site, (up * share).to("cpu", dtype), (down / share[:, None]).to("cpu", dtype))
+    if not (layer.up.isfinite().all() and layer.down.isfinite().all()):
         raise AdapterError(f"the change of {key_of(site)} is too large for {dtype}")
-    return pair
+    return layer
 
 
-def blank(site: LayerSite, rank: int = 1) -> Pair:
+def solved_factors(site: LayerSite, solution: Solution, weighting: str | None) -> LayerFactors:
+    """`weighting` names the statistics that the solver was given, if any."""
+    factors = stored_factors(site, solution.factors)
+    return replace(factors, exact=solution.exact, retained=solution.retained, weighting=weighting)
+
+
+def zero_factors(site: LayerSite, rank: int = 1) -> LayerFactors:
     (rows, cols), dtype = site.size, stored_dtype(site)
-    return Pair(site, torch.zeros(rows, rank, dtype=dtype), torch.zeros(rank, cols, dtype=dtype))
+    return LayerFactors(site, torch.zeros(rows, rank, dtype=dtype), torch.zeros(rank, cols, dtype=dtype))
 
 
 def stored_dtype(site: LayerSite) -> torch.dtype:
@@ -138,7 +151,8 @@ def fused_copies(model: Model) -> set[object]:
 def weighting_of(site: LayerSite, calibration: Calibration | None, kind: str) -> Weighting | None:
     """A weight that is cut by columns over several layers gets their weightings side by side."""
     layers = [layer for layer, part in site.holders if part.cols is not None] or [site.holders[0][0]]
-    found = [each for layer in layers if (each := weighting_for(layer, calibration, kind)) is not None]
+    weightings = [weighting_for(layer, calibration, kind) for layer in layers]
+    found = [each for each in weightings if each is not None]
     if len(found) < len(layers):
         return None
     if len(found) == 1:
@@ -147,35 +161,16 @@ def weighting_of(site: LayerSite, calibration: Calibration | None, kind: str) ->
     return replace(found[0], root=torch.cat([each.root for each in found]), basis=torch.block_diag(*bases))
 
 
-def write_whole(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str], overwrite: bool) -> None:
-    """Whatever happens, `path` is afterwards as it was, or the whole new file. Raises OSError."""
-    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        temporary.touch(exist_ok=False)
-        mode = temporary.stat().st_mode
-        save_file(tensors, temporary, metadata)
-        temporary.chmod(mode)  # safetensors makes it private, whatever the umask
-        with temporary.open("r+b") as file:
-            os.fsync(file.fileno())
-        if not overwrite and os.path.lexists(path):  # it may have appeared during a long run
-            raise FileExistsError(path)
-        temporary.replace(path)
-    except SafetensorError as error:
-        raise OSError(f"{path} can't be written: {error}") from error
-    finally:
-        temporary.unlink(missing_ok=True)
-
-
-def _tensors(pair: Pair, with_bias: bool) -> Sequence[Tensor]:
+def _tensors(layer: LayerFactors, with_bias: bool) -> Sequence[Tensor]:
     """In PEFT's shapes. PEFT gives a bias to all of a component's layers, or to none."""
-    rank, kernel = len(pair.down), pair.site.shape[2:]
-    tensors = [pair.down.reshape(rank, -1, *kernel), pair.up.reshape(-1, rank, *(1 for _ in kernel))]
+    rank, kernel = len(layer.down), layer.site.shape[2:]
+    tensors = [layer.down.reshape(rank, -1, *kernel), layer.up.reshape(-1, rank, *(1 for _ in kernel))]
     if with_bias:
-        tensors.append(pair.up.new_zeros(len(pair.up)) if pair.bias is None else pair.bias.to(pair.up))
+        tensors.append(layer.up.new_zeros(len(layer.up)) if layer.bias is None else layer.bias.to(layer.up))
     return [tensor.contiguous() for tensor in tensors]
 
 
-def _row(pair: Pair, label: str, kind: str) -> LayerReport:
-    size = sum(tensor.nbytes for tensor in _tensors(pair, pair.bias is not None))
-    site, rank = pair.site, len(pair.down)
-    return LayerReport(label, site.component, site.name, kind, pair.exact, rank, size, pair.retained, pair.weighting)
+def _row(layer: LayerFactors, label: str, kind: str) -> LayerReport:
+    size = sum(tensor.nbytes for tensor in _tensors(layer, layer.bias is not None))
+    site, rank = layer.site, len(layer.down)
+    return LayerReport(label, site.component, site.name, kind, layer.exact, rank, size, layer.retained, layer.weighting)

@@ -39,7 +39,7 @@ def keys_of(component: Component, name: str) -> tuple[str, str, str]:
     return f"{old}.down.weight", f"{old}.up.weight", f"{stem}.lora_B.bias"
 
 
-def companions(component: Component, names: Collection[str], with_bias: bool) -> Iterator[tuple[str, str]]:
+def required_neighbours(component: Component, names: Collection[str], with_bias: bool) -> Iterator[tuple[str, str]]:
     """Layers that Nunchaku's converter fails without, each with the layer that calls for it."""
     if "Flux" not in component.class_name:
         return

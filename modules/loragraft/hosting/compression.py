@@ -14,7 +14,7 @@ from loragraft.calibration import Calibration, weighting_for
 from loragraft.deltas import LowRank, Term, Weighting
 from loragraft.deltas.packed import PackedLowRank
 from loragraft.hosting.planner import Planner, stand_in
-from loragraft.layers.base import Layer
+from loragraft.routes.layer import Layer
 from loragraft.settings import Settings
 from loragraft.solver import Problem, Solution, batch_size, solve
 

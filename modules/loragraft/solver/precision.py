@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch import Tensor
 
 _tf32_lock = threading.RLock()
 
@@ -50,3 +51,15 @@ def supports_out_dtype(device: torch.device, dtype: torch.dtype) -> bool:
     except (TypeError, RuntimeError):
         return False
     return True
+
+
+def bmm_float32(a: Tensor, b: Tensor) -> Tensor:
+    """A batched product whose sums stay in float32, whatever the operands' dtype."""
+    if a.dtype == torch.float32:
+        return torch.bmm(a, b)
+    if supports_out_dtype(a.device, a.dtype):
+        return torch.bmm(a, b, out_dtype=torch.float32)
+    product = a.new_empty((len(a), a.shape[1], b.shape[2]), dtype=torch.float32)
+    for left, right, place in zip(a, b, product, strict=True):
+        torch.mm(left.float(), right.float(), out=place)
+    return product

@@ -13,9 +13,10 @@ from loragraft.deltas import LowRank, Term, Weighting
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """Approximate Σ terms at `rank` or less. The terms are bound, and may rest on any device.
+    """One layer's delta for the solver: approximate Σ terms at `rank` or less, working on `device`.
 
-    Without a weighting this is a plain SVD.
+    The terms must not refer to the base weight (see `Term.bind`), and may be on any device. Without a weighting this
+    is a plain SVD.
     """
 
     terms: Sequence[Term]
@@ -36,10 +37,16 @@ class Problem:
     def basis_width(self) -> int:
         return 0 if self.weighting is None or self.weighting.basis is None else self.weighting.basis.shape[1]
 
+    def nbytes(self) -> int:
+        """The memory that its terms and its weighting's basis hold."""
+        return 4 * self.basis_width * self.shape[1] + sum(term.nbytes() for term in self.terms)
+
 
 @dataclass(frozen=True, eq=False)
 class Solution:
-    """factors: with scale 1 and an orthonormal `up`, strongest first (roughly so, if they are bfloat16). They are on
+    """The solver's answer to one `Problem`.
+
+    factors: with scale 1 and an orthonormal `up`, strongest first (roughly so, if they are bfloat16). They are on
         the problem's device, or on the CPU if they had to be made there. A zero delta has rank 0.
     retained: the share of ‖D·S‖² that they keep.
     exact: whether they are D itself, to within 1e-4 of its norm with and without the weighting.

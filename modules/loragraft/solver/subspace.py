@@ -1,4 +1,4 @@
-"""Subspace iteration on G = D·C·Dᵀ, for a stack of problems."""
+"""Subspace iteration on G = D·C·Dᵀ, for a batch of problems."""
 
 from __future__ import annotations
 
@@ -9,27 +9,29 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from loragraft.solver.moments import Moments
-from loragraft.solver.products import Products
-from loragraft.solver.tensors import wide_product
+from loragraft.solver.delta_batch import DeltaBatch
+from loragraft.solver.precision import bmm_float32
+from loragraft.solver.second_moments import SecondMomentBatch
 
 SEED = 0x10A6
 MIN_ROUNDS, MAX_ROUNDS = 3, 16
 SHIFTS = {torch.bfloat16: 2e-5, torch.float32: 1e-13}
 """Just above the rounding error of a Gram matrix, so that Cholesky succeeds on dependent columns too."""
 DOMINATED = 0.93
+"""A basis that keeps this share of the energy after the first rounds may be holding only outliers."""
 TINY = 1e-30
-RUN = 1536
+GRAM_ROWS = 1536
+"""About how many rows one bfloat16 product may sum over; see `_gram`."""
 BATCHED_FROM = 9
 """torch solves fewer triangular systems than this one by one, which takes three times as long."""
 
 
-def iterate(
-    deltas: Products, moments: Moments, width: int, tolerance: float, hopeless: float = 0.0
+def leading_subspaces(
+    deltas: DeltaBatch, moments: SecondMomentBatch, width: int, tolerance: float, min_pivot: float = 0.0
 ) -> tuple[Tensor, Tensor]:
     """Bases (size, out, width) of G's leading subspaces, and each one's smallest pivot in its last orthonormalisation.
 
-    A pivot near the root of the shift means that the basis is not orthonormal. One that stays below `hopeless` ends
+    A pivot near the root of the shift means that the basis is not orthonormal. One that stays below `min_pivot` ends
     that problem's rounds.
 
     Chebyshev's recurrence damps the spectrum below the weakest direction found so far. On flat spectra that halves the
@@ -70,7 +72,7 @@ def iterate(
         if rounds == MIN_ROUNDS:  # early on, outliers leak into all directions and mask their gains
             running &= (gaining | torch.from_numpy(now.sum(1) > DOMINATED)) & (pivots > 0)
         else:
-            running &= gaining & (pivots > hopeless)
+            running &= gaining & (pivots > min_pivot)
         if not running.any():
             break
     return basis, pivots
@@ -95,7 +97,7 @@ def _still_gaining(
         return numpy.greater(gain, tolerance * numpy.minimum(kept, 10 * lost) + 1e-6 * capped.sum(1))
 
 
-class _Step(NamedTuple):
+class _CholeskyStep(NamedTuple):
     """One orthonormalisation: the triangular `change` that did it, and the Cholesky factor of the Gram matrix."""
 
     change: Tensor
@@ -108,14 +110,14 @@ class _Step(NamedTuple):
         return shares.amin(1).cpu().float().masked_fill_(failed.cpu() != 0, 0)
 
 
-def _orthonormal(columns: Tensor) -> tuple[Tensor, _Step]:
+def _orthonormal(columns: Tensor) -> tuple[Tensor, _CholeskyStep]:
     """Shifted CholeskyQR."""
     half = columns.dtype == torch.bfloat16
     exact = columns if half else columns.double()
     gram = _gram(columns) if half else exact.mT @ exact
     gram.diagonal(dim1=1, dim2=2).mul_(1 + SHIFTS[columns.dtype]).add_(TINY)
     lower, failed = torch.linalg.cholesky_ex(gram)
-    step = _Step(_inverse(lower, half).mT, lower, failed)
+    step = _CholeskyStep(_inverse(lower, half).mT, lower, failed)
     if not half:
         return (exact @ step.change).float(), step
     # Rounding the change would mix strong directions into weak ones, so it is applied as two bfloat16 halves.
@@ -126,9 +128,9 @@ def _orthonormal(columns: Tensor) -> tuple[Tensor, _Step]:
 def _gram(columns: Tensor) -> Tensor:
     """In short runs. Tensor cores truncate as they add, so over 10,000 rows the error would pass the shift."""
     size, rows, width = columns.shape
-    runs = next(count for count in range(-(-rows // RUN), 0, -1) if rows % count == 0)
+    runs = next(count for count in range(-(-rows // GRAM_ROWS), 0, -1) if rows % count == 0)
     pieces = columns.view(size * runs, -1, width)
-    grams = wide_product(pieces.mT, pieces)
+    grams = bmm_float32(pieces.mT, pieces)
     return grams if runs == 1 else grams.view(size, runs, width, width).sum(1)
 
 

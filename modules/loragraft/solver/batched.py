@@ -1,6 +1,6 @@
-"""The GPU's way: many layers at once, in bfloat16, with no eigendecomposition.
+"""Solving many layers at once on a GPU, in bfloat16, with no eigendecomposition.
 
-It serves a delta that needs every rank that it is given, and declines the others.
+It serves a delta that needs every rank that it is given, and leaves the others to `single.py`.
 """
 
 from __future__ import annotations
@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from loragraft.deltas import LowRank
-from loragraft.solver.moments import Moments
+from loragraft.solver.delta_batch import DeltaBatch, DenseBatch, KroneckerBatch, cheapest_form, scale_of
 from loragraft.solver.problem import Problem, Solution
-from loragraft.solver.products import DenseProducts, KroneckerProducts, Products, cheapest, scale_of
-from loragraft.solver.subspace import RUN, SEED, iterate
+from loragraft.solver.second_moments import SecondMomentBatch
+from loragraft.solver.subspace import GRAM_ROWS, SEED, leading_subspaces
 
 MAX_BATCH = 72
 TOLERANCE = 0.02
@@ -25,25 +25,25 @@ SMALL_LOSS, PROBES = 0.03, 64
 """What is kept can be measured to 1e-3 only. That says too little of a smaller loss than this, which is probed."""
 
 
-def suits(problem: Problem) -> bool:
+def accepts(problem: Problem) -> bool:
     return 2 * problem.rank <= min(problem.shape) and problem.rank < problem.max_rank
 
 
 def signature(problem: Problem) -> Hashable:
     """Problems that agree in this can share a batch."""
-    kind = cheapest(problem)
+    kind = cheapest_form(problem)
     single = len(problem.terms) == 1
     return problem.device, problem.shape, problem.rank, problem.basis_width, single, kind, kind.form(problem.terms)
 
 
 def batch_size(problem: Problem, workspace: int) -> int:
     """How many problems of its signature fit the workspace; 0 if not even one does."""
-    (rows, cols), width, kind = problem.shape, _width(problem.rank), cheapest(problem)
-    between = rows if kind is KroneckerProducts else 0
+    (rows, cols), width, kind = problem.shape, _width(problem.rank), cheapest_form(problem)
+    between = rows if kind is KroneckerBatch else 0
     thin = 2 * width * (max(3 * rows + cols, rows + 3 * cols) + between)
-    small = 4 * width * width * (8 + rows // RUN)
+    small = 4 * width * width * (8 + rows // GRAM_ROWS)
     each = 2 * kind.entries(problem) + thin + small + cols * (2 * problem.basis_width + 24)
-    if kind is not DenseProducts:
+    if kind is not DenseBatch:
         return min(MAX_BATCH, workspace // each)
     building = rows * cols * (6 if len(problem.terms) == 1 else 16)
     return max(0, min(MAX_BATCH, workspace // each, (workspace - building) // (2 * rows * cols)))
@@ -52,7 +52,7 @@ def batch_size(problem: Problem, workspace: int) -> int:
 def solve_batch(problems: Sequence[Problem], size: int) -> list[Solution | None]:
     """A solution for each problem, or None for one that needs more precision.
 
-    The stack is always padded to `size`: libraries pick their kernels by it, and a result must not depend on company.
+    The batch is always padded to `size`: libraries pick their kernels by it, and a result must not depend on the rest.
     """
     up, down, shares = _factors(problems, size)
     scales = torch.tensor([scale_of(problem.terms) for problem in problems], dtype=torch.float32, device=up.device)
@@ -64,11 +64,11 @@ def solve_batch(problems: Sequence[Problem], size: int) -> list[Solution | None]
 
 @torch.inference_mode()  # it makes each of some 300 calls cheaper
 def _factors(problems: Sequence[Problem], size: int) -> tuple[Tensor, Tensor, list[float]]:
-    """The stack's factors, and the share of the energy that each pair keeps: 0 or NaN if it is of no use."""
+    """The batch's factors, and the share of the energy that each pair keeps: 0 or NaN if it is of no use."""
     first, dtype = problems[0], torch.bfloat16
-    deltas = cheapest(first)([problem.terms for problem in problems], size, dtype, first.device)
-    moments = Moments(problems, deltas, size, dtype, first.device)
-    up, pivots = iterate(deltas, moments, _width(first.rank), TOLERANCE, MIN_PIVOT / 4)
+    deltas = cheapest_form(first)([problem.terms for problem in problems], size, dtype, first.device)
+    moments = SecondMomentBatch(problems, deltas, size, dtype, first.device)
+    up, pivots = leading_subspaces(deltas, moments, _width(first.rank), TOLERANCE, MIN_PIVOT / 4)
     down, retained = _projection(deltas, moments, up, first.rank)
     up, down = up[:, :, : first.rank], down[:, : first.rank]
     shares = torch.where(pivots >= MIN_PIVOT, retained.cpu(), 0)
@@ -77,7 +77,7 @@ def _factors(problems: Sequence[Problem], size: int) -> tuple[Tensor, Tensor, li
     return up, down, shares.tolist()
 
 
-def _projection(deltas: Products, moments: Moments, up: Tensor, rank: int) -> tuple[Tensor, Tensor]:
+def _projection(deltas: DeltaBatch, moments: SecondMomentBatch, up: Tensor, rank: int) -> tuple[Tensor, Tensor]:
     """upᵀ·D, and the share of the energy in its first `rank` rows."""
     projected = deltas.transposed_times(up, wide=True)
     down = torch.empty(projected.mT.shape, dtype=up.dtype, device=up.device).copy_(projected.mT)
@@ -86,7 +86,7 @@ def _projection(deltas: Products, moments: Moments, up: Tensor, rank: int) -> tu
     return down, energies[:, :rank].sum(1)
 
 
-def _probed_losses(deltas: Products, moments: Moments, up: Tensor, down: Tensor) -> Tensor:
+def _probed_losses(deltas: DeltaBatch, moments: SecondMomentBatch, up: Tensor, down: Tensor) -> Tensor:
     """The share of the energy that is lost, to about 1% of itself, from the error on random inputs."""
     inputs = moments.sample(PROBES, SEED + 1)
     error = deltas.times(inputs).baddbmm_(up, torch.bmm(down, inputs), alpha=-1)

@@ -1,4 +1,4 @@
-"""A stack of second moments C = diag(root²) + basis·basisᵀ."""
+"""A batch of second moments C = diag(root²) + basis·basisᵀ."""
 
 from __future__ import annotations
 
@@ -7,25 +7,26 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from loragraft.solver.delta_batch import DeltaBatch, padded_stack
+from loragraft.solver.precision import bmm_float32
 from loragraft.solver.problem import Problem
-from loragraft.solver.products import Products
-from loragraft.solver.tensors import stacked, wide_product
 
 
-class Moments:
-    """The problems' weightings, each scaled so that ‖D·S‖² is 1. That changes no answer, and keeps products in range.
+class SecondMomentBatch:
+    """The second moments of the layers' inputs, by which subspace iteration weights a `DeltaBatch`.
 
+    Each is scaled so that ‖D·S‖² is 1. That changes no answer, and keeps products in range.
     `energy` is ‖D·S‖² before that, for an S whose largest entry is 1: 0 where the weighting sees nothing of D.
     """
 
     def __init__(
-        self, problems: Sequence[Problem], deltas: Products, size: int, dtype: torch.dtype, device: torch.device
+        self, problems: Sequence[Problem], deltas: DeltaBatch, size: int, dtype: torch.dtype, device: torch.device
     ) -> None:
         even = torch.ones(problems[0].shape[1], dtype=torch.float32, device=device)
         weightings = [problem.weighting for problem in problems]
-        root = stacked([even if each is None else each.root for each in weightings], size, torch.float32, device)
+        root = padded_stack([even if each is None else each.root for each in weightings], size, torch.float32, device)
         bases = [each.basis for each in weightings if each is not None and each.basis is not None]
-        basis = stacked(bases, size, dtype, device) if problems[0].basis_width else None
+        basis = padded_stack(bases, size, dtype, device) if problems[0].basis_width else None
 
         peak = root.abs().amax(1) if basis is None else torch.maximum(root.abs().amax(1), basis.abs().amax((1, 2)))
         _divide(root, basis, peak)
@@ -37,7 +38,7 @@ class Moments:
         self._diagonal = self._squares.to(dtype)[:, :, None]
 
     def times(self, x: Tensor) -> Tensor:
-        """C·x, for x (size, in, k), which is used up."""
+        """C·x, for x (size, in, k), which is overwritten."""
         if self._basis is None:
             return x.mul_(self._diagonal)
         along = torch.bmm(self._basis.mT, x)
@@ -54,10 +55,10 @@ class Moments:
         return inputs
 
     def energies(self, x: Tensor, rounded: Tensor) -> Tensor:
-        """The diagonal of xᵀ·C·x, for a float32 x, which is used up, and its copy in the stack's dtype."""
+        """The diagonal of xᵀ·C·x, for a float32 x, which is overwritten, and its copy in the batch's dtype."""
         energies = torch.bmm(self._squares[:, None], x.square_())[:, 0]
         if self._basis is not None:
-            energies += wide_product(self._basis.mT, rounded).square_().sum(1)
+            energies += bmm_float32(self._basis.mT, rounded).square_().sum(1)
         return energies
 
     def gram(self, x: Tensor) -> Tensor:

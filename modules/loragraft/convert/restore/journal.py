@@ -10,19 +10,21 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from loragraft.convert.lora_file import Pair, key_of, stored_dtype, write_whole
+from loragraft.convert.lora_file import LayerFactors, key_of, stored_dtype
 from loragraft.errors import AdapterError
+from loragraft.files.atomic import is_temporary, write_atomically
 from loragraft.files.header import read_header
 from loragraft.files.tensors import TensorReader
 from loragraft.layers.discovery import LayerSite
 
 FORMAT, VERSION = "restore-layer", 1
-_OURS = re.compile(r"[0-9a-f]{32}\.layer|\.[0-9a-f]{32}\.tmp")
+_LAYER_FILE = re.compile(r"[0-9a-f]{32}\.layer")
 
 
-class Journal:
-    """One safetensors file to a layer, under a suffix that no WebUI lists as a LoRA.
+class ResumeJournal:
+    """The folder in which a `Restoration` saves each finished layer, and from which a later one resumes.
 
+    Each layer is a safetensors file, under a suffix that no WebUI lists as a LoRA.
     `run` stands for the reference and the calibration. A layer made from others, at another rank or for other codes is
     not taken up. SDNQ's own SVD is random, so a model that is quantized on load has other codes every time.
     """
@@ -31,7 +33,7 @@ class Journal:
         self.folder = output.with_name(f"{output.name}.partial")
         self._run = run
 
-    def load(self, site: LayerSite, rank: int, weight: Tensor) -> Pair | None:
+    def load(self, site: LayerSite, rank: int, sample: Tensor) -> LayerFactors | None:
         """None for a layer that is still to do, which includes one whose file is damaged or of another version."""
         try:
             header = read_header(self._path(site, rank))
@@ -40,19 +42,19 @@ class Journal:
             fits = (len(up), down.shape[1]) == site.size and up.shape[1] == len(down) and up.dtype == stored_dtype(site)
             if not fits or (fields["loragraft.format"], fields["loragraft.version"]) != (FORMAT, str(VERSION)):
                 return None
-            if not torch.allclose(tensors["sample"], _sample(weight), rtol=1e-3):
+            if not torch.allclose(tensors["sample"], sample, rtol=1e-3):
                 return None
             retained = float(fields["retained"])
-            return Pair(site, up, down, None, fields["exact"] == "True", retained, fields["weighting"] or None)
+            return LayerFactors(site, up, down, None, fields["exact"] == "True", retained, fields["weighting"] or None)
         except (AdapterError, LookupError, ValueError, RuntimeError):
             return None
 
-    def save(self, pair: Pair, rank: int, weight: Tensor) -> None:
+    def save(self, layer: LayerFactors, rank: int, sample: Tensor) -> None:
         self.folder.mkdir(exist_ok=True)
-        fields = {"layer": key_of(pair.site), "exact": str(pair.exact), "retained": repr(pair.retained)}
-        fields |= {"weighting": pair.weighting or "", "loragraft.format": FORMAT, "loragraft.version": str(VERSION)}
-        tensors = {"up": pair.up.contiguous(), "down": pair.down.contiguous(), "sample": _sample(weight)}
-        write_whole(self._path(pair.site, rank), tensors, fields, overwrite=True)
+        fields = {"layer": key_of(layer.site), "exact": str(layer.exact), "retained": repr(layer.retained)}
+        fields |= {"weighting": layer.weighting or "", "loragraft.format": FORMAT, "loragraft.version": str(VERSION)}
+        tensors = {"up": layer.up.contiguous(), "down": layer.down.contiguous(), "sample": sample}
+        write_atomically(self._path(layer.site, rank), tensors, fields)
 
     def forget(self, site: LayerSite, rank: int) -> None:
         with suppress(OSError):
@@ -63,7 +65,7 @@ class Journal:
         """Remove every run's layers, and nothing else that may have been put there."""
         with suppress(OSError):
             for file in self.folder.iterdir():
-                if _OURS.fullmatch(file.name):
+                if _LAYER_FILE.fullmatch(file.name) or is_temporary(file):
                     file.unlink()
             self.folder.rmdir()
 
@@ -72,5 +74,6 @@ class Journal:
         return self.folder / f"{name}.layer"
 
 
-def _sample(weight: Tensor) -> Tensor:
+def sample_of(weight: Tensor) -> Tensor:
+    """A few entries of a quantized weight, by which the journal knows it again."""
     return weight.diagonal()[:256].cpu().clone(memory_format=torch.contiguous_format)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -12,18 +11,26 @@ from torch import Tensor
 
 from loragraft.calibration import Calibration
 from loragraft.calibration.fingerprint import combined, component_fingerprint
-from loragraft.convert.lora_file import OPS, LoraFile, Pair, fused_copies, key_of, pair_of, weighting_of
-from loragraft.convert.restore_checks import check, quantization_error
-from loragraft.convert.restore_journal import Journal
-from loragraft.convert.restore_reference import ForeignReference, Reference, is_quantized
-from loragraft.deltas import Dense, Weighting
+from loragraft.convert.lora_file import (
+    OPS,
+    LayerFactors,
+    LoraWriter,
+    fused_copies,
+    key_of,
+    solved_factors,
+    weighting_of,
+)
+from loragraft.convert.restore.checks import check_reference, quantization_error
+from loragraft.convert.restore.journal import ResumeJournal, sample_of
+from loragraft.convert.restore.reference import Reference, WrongReference, is_quantized
+from loragraft.deltas import Dense
 from loragraft.errors import AdapterError
 from loragraft.files.header import read_header
 from loragraft.hosting.request import matches, unmatched
 from loragraft.layers.discovery import LayerSite, Model
 from loragraft.report import Progress, Report
 from loragraft.settings import Settings, is_rank
-from loragraft.solver import Problem, solve
+from loragraft.solver import Problem, solve_stream
 
 
 def restore(
@@ -37,13 +44,19 @@ def restore(
     overwrite: bool = False,
     progress: Progress | None = None,
 ) -> Report:
-    """`ranks` sets other ranks by module path or glob; the last match wins, and 0 leaves a layer out."""
+    """Write the LoRA that takes `model` towards `reference`, the float model or its checkpoint.
+
+    `ranks` sets other ranks by module path or glob; the last match wins, and 0 leaves a layer out.
+    """
     restoration = Restoration(model, reference, path, rank, ranks, overwrite)
     return restoration.run(calibration, settings.calibration, progress)
 
 
 class Restoration:
-    """Making one checks all that can be checked before the work, which may include a long calibration."""
+    """One run of `restore`, in two steps, so that the command line can calibrate between them.
+
+    Making one checks all that can be checked before the work; `run` does the work.
+    """
 
     def __init__(
         self,
@@ -63,16 +76,16 @@ class Restoration:
         components = list(dict.fromkeys(site.component for site in quantized))
         self._reference = Reference(reference, model, components)
         self._checkpoint = _fingerprint(model, components)
-        self._file = file = LoraFile(path, "restore", model, overwrite or self._is_superseded(Path(path)))
+        self._file = file = LoraWriter(path, "restore", model, overwrite or self._is_superseded(Path(path)))
         if not self._reference.components:
             raise self._reference.refusal(f"it has none of the quantized layers, such as {key_of(quantized[0])}")
 
         self._ranks: dict[LayerSite, int] = {}
         for site in quantized:
-            own = next(
-                (ranks[each] for each in reversed(list(ranks)) if matches((site.component, site.name), each)), rank
-            )
-            if reason := self._reason_to_skip(site, own):
+            patterns = [pattern for pattern in ranks if matches((site.component, site.name), pattern)]
+            own = ranks[patterns[-1]] if patterns else rank
+            reason = self._reason_to_skip(site, own)
+            if reason:
                 file.skipped.append((key_of(site), reason))
             else:
                 self._ranks[site] = own
@@ -81,7 +94,7 @@ class Restoration:
         _quantized_weight(next(iter(self._ranks)))  # some engines give none
         for name in self._reference.components:
             if sites := [site for site in self._ranks if site.component == name]:
-                file.warnings += check(self._reference, model.components[name], sites)
+                file.warnings += check_reference(self._reference, model.components[name], sites)
         if absent := [name for name in components if name not in self._reference.components]:
             file.warnings.append(f"the reference has no {', '.join(absent)}, so that is not restored")
         if idle := unmatched(tuple((site.component, site.name) for site in quantized), tuple(ranks)):
@@ -89,37 +102,58 @@ class Restoration:
 
     def run(self, calibration: Calibration | None, kind: str, progress: Progress | None = None) -> Report:
         file, statistics = self._file, None if calibration is None else calibration.id
-        journal = Journal(file.path, ascii((self._reference.identity, statistics, kind)))
+        journal = ResumeJournal(file.path, ascii((self._reference.identity, statistics, kind)))
         try:
-            for done, (site, rank) in enumerate(self._ranks.items(), 1):
-                weight = _quantized_weight(site)
-                if (pair := journal.load(site, rank, weight)) is None:
-                    pair = self._solved(site, weight, rank, weighting_of(site, calibration, kind))
-                    journal.save(pair, rank, weight)
-                del weight
-                if len(pair.down):
-                    file.pairs.append(pair)
+            finished = self._solve_layers(journal, calibration, kind, progress)
+            for site in self._ranks:
+                if len(finished[site].down):
+                    file.layers.append(finished[site])
                 else:
                     file.skipped.append((key_of(site), "the same as in the reference"))
-                if progress is not None:
-                    progress(done, len(self._ranks))
-            if not file.pairs:
+            if not file.layers:
                 raise self._reference.refusal("it has the very weights of the quantized model")
-        except ForeignReference:
+        except WrongReference:
             for site, rank in self._ranks.items():
                 journal.forget(site, rank)
             raise
-        if kind != "off" and not any(pair.weighting for pair in file.pairs):
+        if kind != "off" and not any(layer.weighting for layer in file.layers):
             file.warnings.append("the model is not calibrated, so this is a plain SVD, which wins back much less")
         report = file.finish({"checkpoint": self._checkpoint, "calibration": statistics or ""}, calibration)
         journal.clear()
         return report
 
-    def _solved(self, site: LayerSite, weight: Tensor, rank: int, weighting: Weighting | None) -> Pair:
-        error = quantization_error(self._reference, site, weight)
-        (solution,) = solve([Problem([Dense(error)], weighting, rank, error.device)])
-        pair, source = pair_of(site, solution.factors), None if weighting is None else weighting.source
-        return replace(pair, exact=solution.exact, retained=solution.retained, weighting=source)
+    def _solve_layers(
+        self, journal: ResumeJournal, calibration: Calibration | None, kind: str, progress: Progress | None
+    ) -> dict[LayerSite, LayerFactors]:
+        """Every layer's factors: from the journal, or from the solver and then saved in the journal."""
+        finished: dict[LayerSite, LayerFactors] = {}
+
+        def finish(factors: LayerFactors) -> None:
+            finished[factors.site] = factors
+            if progress is not None:
+                progress(len(finished), len(self._ranks))
+
+        def problems() -> Iterator[tuple[tuple[LayerSite, Tensor, str | None], Problem]]:
+            for site, rank in self._ranks.items():
+                weight = _quantized_weight(site)
+                sample = sample_of(weight)
+                saved = journal.load(site, rank, sample)
+                if saved is not None:
+                    del weight
+                    finish(saved)
+                    continue
+                error = quantization_error(self._reference, site, weight)
+                del weight  # a dense float32 matrix is large, so none outlives its use
+                weighting = weighting_of(site, calibration, kind)
+                source = None if weighting is None else weighting.source
+                yield (site, sample, source), Problem([Dense(error)], weighting, rank, error.device)
+                del error
+
+        for (site, sample, source), solution in solve_stream(problems()):
+            factors = solved_factors(site, solution, source)
+            journal.save(factors, self._ranks[site], sample)
+            finish(factors)
+        return finished
 
     def _reason_to_skip(self, site: LayerSite, rank: int) -> str | None:
         if not rank:

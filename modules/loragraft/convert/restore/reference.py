@@ -26,13 +26,13 @@ from loragraft.layers.discovery import LayerSite, Model, components_of
 FLOATS = ("float64", "float32", "float16", "bfloat16")
 
 
-class ForeignReference(AdapterError):
+class WrongReference(AdapterError):
     """The reference is not what the model was quantized from."""
 
 
 @dataclass(frozen=True, eq=False)
-class Stored:
-    """A weight of the reference, under the module path that it has there."""
+class ReferenceWeight:
+    """A weight that a `Reference` can read on demand, under the module path that it has there."""
 
     path: str
     shape: tuple[int, ...]
@@ -42,24 +42,24 @@ class Stored:
 
 
 class Reference:
-    """The reference's weights, matched to a model's sites by any naming that an adapter could use.
+    """The float original's weights for a `Restoration`, matched to the model by any naming that an adapter could use.
 
     label: what errors call it. identity: changes when it does.
     """
 
     def __init__(self, given: Any, model: Model, components: Sequence[str]) -> None:
-        self._found: dict[Site, list[tuple[Stored, Target]]] = {}
+        self._found: dict[Site, list[tuple[ReferenceWeight, Target]]] = {}
         self.identity: list[object] = []
         if isinstance(given, str | os.PathLike):
             self.label = os.fspath(given)
-            listings = self._on_disk(Path(given).expanduser(), model, components)
+            listings = self._checkpoint_weights(Path(given).expanduser(), model, components)
         else:
             self.label = f"the reference {type(given).__name__}"
-            listings = self._live(Model(components_of(given)), model, components)
+            listings = self._model_weights(Model(components_of(given)), model, components)
         self.components = [name for name, stored in listings if self._match(stored, model.components[name])]
 
-    def refusal(self, cause: str) -> ForeignReference:
-        return ForeignReference(f"{self.label}: not this model's float original: {cause}")
+    def refusal(self, cause: str) -> WrongReference:
+        return WrongReference(f"{self.label}: not this model's float original: {cause}")
 
     def __contains__(self, site: Site) -> bool:
         rows = sum(span.height for _, target in self._found.get(site, ()) for span in target.spans if span.site is site)
@@ -76,50 +76,58 @@ class Reference:
         """A new float32 matrix."""
         whole = torch.empty(site.size, dtype=torch.float32, device=device)
         for stored, target in self._found[site]:
-            _fill(whole, site, target, stored.weight())
+            _copy_rows(whole, site, target, stored.weight())
         return whole
 
     def bias(self, site: Site) -> Tensor | None:
         whole = torch.empty((site.shape[0], 1), dtype=torch.float32, device="cpu")
         for stored, target in self._found[site]:
-            if (bias := stored.bias()) is None or bias.numel() != target.shape[0]:
+            bias = stored.bias()
+            if bias is None or bias.numel() != target.shape[0]:
                 return None
-            _fill(whole, site, target, bias)
+            _copy_rows(whole, site, target, bias)
         return whole[:, 0]
 
-    def _match(self, listing: Sequence[Stored], component: Component) -> bool:
+    def _match(self, listing: Sequence[ReferenceWeight], component: Component) -> bool:
         """Under whichever prefix fits most, as a checkpoint may hold several components or a wrapper's level."""
         names = Names(component)
         prefixes = {"", *(".".join([*each.path.split(".")[:depth], ""]) for each in listing for depth in (1, 2))}
-        options = (list(_located(listing, names, prefix)) for prefix in sorted(prefixes, key=lambda p: (len(p), p)))
+        options = (
+            list(_find_targets(listing, names, prefix)) for prefix in sorted(prefixes, key=lambda p: (len(p), p))
+        )
         best = max(options, key=len)
         matched = {stored for stored, _ in best}
-        best += _located([each for each in listing if each not in matched], names, "")
+        best += _find_targets([each for each in listing if each not in matched], names, "")
         for stored, target in best:
             for site in dict.fromkeys(span.site for span in target.spans):
                 if site not in self:
                     self._found.setdefault(site, []).append((stored, target))
         return any(is_quantized(span.site) for _, target in best for span in target.spans)
 
-    def _live(self, other: Model, model: Model, components: Sequence[str]) -> Iterator[tuple[str, list[Stored]]]:
+    def _model_weights(
+        self, other: Model, model: Model, components: Sequence[str]
+    ) -> Iterator[tuple[str, list[ReferenceWeight]]]:
         for name in components:
             theirs = _counterpart(name, model, other)
             if theirs is not None:
                 layers = [layer for layer in other.layers if layer.component == theirs]
-                if (fingerprint := component_fingerprint(layers)) is None:
+                fingerprint = component_fingerprint(layers)
+                if fingerprint is None:
                     raise AdapterError(f"{self.label}: it is on the meta device; give its checkpoint's path instead")
                 self.identity.append(fingerprint)
                 sites = other.components[theirs].sites.values()
-                yield name, [Stored(s.name, s.shape, not is_quantized(s), s.weight, s.bias) for s in sites]
+                yield name, [ReferenceWeight(s.name, s.shape, not is_quantized(s), s.weight, s.bias) for s in sites]
 
-    def _on_disk(self, path: Path, model: Model, components: Sequence[str]) -> Iterator[tuple[str, list[Stored]]]:
+    def _checkpoint_weights(
+        self, path: Path, model: Model, components: Sequence[str]
+    ) -> Iterator[tuple[str, list[ReferenceWeight]]]:
         listed = False
         for name in components:
             files = _files(path, prefix_of(model.components[name])) if path.is_dir() else [path]
             headers = [read_header(file) for file in files]
             self.identity += [(str(header.path.resolve()), header.version) for header in headers]
             listed = listed or bool(headers)
-            yield name, _listing(headers)
+            yield name, _weights_in(headers)
         if not listed:
             raise AdapterError(f"{self.label}: the folder has no .safetensors file for this model")
 
@@ -143,7 +151,7 @@ def _files(folder: Path, component: str) -> list[Path]:
     return sorted(files, key=lambda file: (file.name.count("."), file.name))
 
 
-def _listing(headers: Sequence[Header]) -> list[Stored]:
+def _weights_in(headers: Sequence[Header]) -> list[ReferenceWeight]:
     entries: dict[str, tuple[TensorReader, TensorInfo]] = {}
     for header in headers:
         reader = TensorReader(header)
@@ -155,7 +163,9 @@ def _listing(headers: Sequence[Header]) -> list[Stored]:
         if entry.shape and entry.size and not key.endswith(".bias"):
             path = key.removesuffix(".qweight").removesuffix(".weight")
             weight, bias = (partial(_read, entries, each) for each in (key, f"{path}.bias"))
-            listing.append(Stored(path, entry.shape, entry.dtype in FLOATS, cast(Callable[[], Tensor], weight), bias))
+            listing.append(
+                ReferenceWeight(path, entry.shape, entry.dtype in FLOATS, cast(Callable[[], Tensor], weight), bias)
+            )
     return listing
 
 
@@ -166,7 +176,9 @@ def _read(entries: Mapping[str, tuple[TensorReader, TensorInfo]], key: str) -> T
     return reader.read([entry])[key]
 
 
-def _located(listing: Sequence[Stored], names: Names, prefix: str) -> Iterator[tuple[Stored, Target]]:
+def _find_targets(
+    listing: Sequence[ReferenceWeight], names: Names, prefix: str
+) -> Iterator[tuple[ReferenceWeight, Target]]:
     for stored in listing:
         try:
             target = names.find(stored.path[len(prefix) :]) if stored.path.startswith(prefix) else None
@@ -176,7 +188,7 @@ def _located(listing: Sequence[Stored], names: Names, prefix: str) -> Iterator[t
             yield stored, target
 
 
-def _fill(whole: Tensor, site: Site, target: Target, values: Tensor) -> None:
+def _copy_rows(whole: Tensor, site: Site, target: Target, values: Tensor) -> None:
     """Copy the site's rows out of a tensor that may hold several layers, in another order."""
     matrix = values.reshape(target.shape[0], -1)
     for span, delta in target.cut(Delta((Dense(matrix),)), lambda: matrix):

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from loragraft.convert.lora_file import key_of
-from loragraft.convert.restore_reference import Reference, is_quantized
+from loragraft.convert.restore.reference import Reference, is_quantized
 from loragraft.deltas import Component, Site
 from loragraft.layers.discovery import LayerSite
 
-MIN_LIKENESS = 0.3
+MIN_COSINE = 0.3
 """The cosine between a weight and its quantized form. Unrelated weights give 0, and two bits give 0.5 to 0.95."""
 MAX_COMPARED = 1 << 25
 """Float layers with more entries than this, which are embedding tables, are not worth reading."""
@@ -22,7 +22,7 @@ FP8 = {torch.float8_e5m2: (2**-2, 2**-16), torch.float8_e4m3fn: (2**-3, 2**-9)}
 BFLOAT16 = 2**-7, 2**-24
 
 
-def check(reference: Reference, component: Component, sites: Sequence[LayerSite]) -> Iterator[str]:
+def check_reference(reference: Reference, component: Component, sites: Sequence[LayerSite]) -> Iterator[str]:
     """Refuse before any work is done, or yield warnings.
 
     A fine-tune differs from its base by less than quantization does, so only what was left in float can tell the two
@@ -53,11 +53,12 @@ def quantization_error(reference: Reference, site: LayerSite, quantized: Tensor)
         _rescale(original, quantized)
     sizes = _norm(original), _norm(quantized)
     error = original.sub_(quantized)
-    if not math.isfinite(distance := _norm(error)):
+    distance = _norm(error)
+    if not math.isfinite(distance):
         raise reference.refusal(f"{key_of(site)} holds NaN or infinity")
-    likeness = (sizes[0] ** 2 + sizes[1] ** 2 - distance**2) / (2 * sizes[0] * sizes[1]) if all(sizes) else 0.0
-    if likeness < MIN_LIKENESS and any(sizes):
-        raise reference.refusal(f"its {key_of(site)} is unrelated to the quantized one (cosine {likeness:.2f})")
+    cosine = (sizes[0] ** 2 + sizes[1] ** 2 - distance**2) / (2 * sizes[0] * sizes[1]) if all(sizes) else 0.0
+    if cosine < MIN_COSINE and any(sizes):
+        raise reference.refusal(f"its {key_of(site)} is unrelated to the quantized one (cosine {cosine:.2f})")
     return error
 
 

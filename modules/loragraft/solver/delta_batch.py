@@ -1,4 +1,4 @@
-"""A stack of deltas of one form, multiplied with thin matrices without being built where that is cheaper."""
+"""A batch of deltas of one form, multiplied with thin matrices without being built where that is cheaper."""
 
 from __future__ import annotations
 
@@ -10,27 +10,30 @@ import torch
 from torch import Tensor
 
 from loragraft.deltas import Dense, Hadamard, Kronecker, Term
+from loragraft.solver.precision import bmm_float32
 from loragraft.solver.problem import Problem
-from loragraft.solver.tensors import stacked, wide_product
 
-Sum = Sequence[Term]
+TermSum = Sequence[Term]
 
 
-class Products(ABC):
-    """`size` matrices D (out, in): the given sums of terms, each without its `scale_of`, then padding."""
+class DeltaBatch(ABC):
+    """A batch of deltas D (out, in), as subspace iteration sees them: by their products with thin matrices.
+
+    It holds `size` of them: the given sums of terms, each without its `scale_of`, then padding.
+    """
 
     @abstractmethod
-    def __init__(self, sums: Sequence[Sum], size: int, dtype: torch.dtype, device: torch.device) -> None: ...
+    def __init__(self, sums: Sequence[TermSum], size: int, dtype: torch.dtype, device: torch.device) -> None: ...
 
     @staticmethod
     @abstractmethod
-    def form(terms: Sum) -> tuple[int, ...]:
-        """The sizes, besides D's own, that must agree within a stack."""
+    def form(terms: TermSum) -> tuple[int, ...]:
+        """The sizes, besides D's own, that must agree within a batch."""
 
     @staticmethod
     @abstractmethod
     def entries(problem: Problem) -> int:
-        """How many numbers one matrix takes up in the stack, at the most."""
+        """How many numbers one matrix takes up in the batch, at the most."""
 
     @abstractmethod
     def times(self, x: Tensor) -> Tensor:
@@ -45,8 +48,10 @@ class Products(ABC):
         """(size, in), in float32."""
 
 
-class DenseProducts(Products):
-    def __init__(self, sums: Sequence[Sum], size: int, dtype: torch.dtype, device: torch.device) -> None:
+class DenseBatch(DeltaBatch):
+    """D as a whole matrix, for terms that have no smaller form."""
+
+    def __init__(self, sums: Sequence[TermSum], size: int, dtype: torch.dtype, device: torch.device) -> None:
         self.matrix = torch.empty((size, *sums[0][0].shape), dtype=dtype, device=device)
         self.matrix[len(sums) :] = 0
         for place, terms in zip(self.matrix, sums, strict=False):
@@ -56,7 +61,7 @@ class DenseProducts(Products):
                 place.copy_(terms[0].values if isinstance(terms[0], Dense) else terms[0].to(device).matrix(dtype))
 
     @staticmethod
-    def form(terms: Sum) -> tuple[int, ...]:
+    def form(terms: TermSum) -> tuple[int, ...]:
         return ()
 
     @staticmethod
@@ -67,20 +72,20 @@ class DenseProducts(Products):
         return torch.bmm(self.matrix, x)
 
     def transposed_times(self, x: Tensor, wide: bool = False) -> Tensor:
-        return (wide_product if wide else torch.bmm)(self.matrix.mT, x)
+        return (bmm_float32 if wide else torch.bmm)(self.matrix.mT, x)
 
     def column_energies(self) -> Tensor:
         return _energies(self.matrix)
 
 
-class FactorProducts(Products):
+class FactorBatch(DeltaBatch):
     """D = up·down: low-rank terms side by side, or a Hadamard product with one rank for each pair of ranks."""
 
-    def __init__(self, sums: Sequence[Sum], size: int, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, sums: Sequence[TermSum], size: int, dtype: torch.dtype, device: torch.device) -> None:
         def stack(tensors: Sequence[Tensor]) -> Tensor:
-            return stacked(tensors, size, dtype, device)
+            return padded_stack(tensors, size, dtype, device)
 
-        if len(self.form(sums[0])) == 2:  # expanded for the whole stack at once, which saves a launch for each term
+        if len(self.form(sums[0])) == 2:  # expanded for the whole batch at once, which saves a launch for each term
             terms: list[Any] = [terms[0] for terms in sums]
             ups = stack([term.first.up for term in terms]), stack([term.second.up for term in terms])
             downs = stack([term.first.down for term in terms]), stack([term.second.down for term in terms])
@@ -99,7 +104,7 @@ class FactorProducts(Products):
                 start += factors.rank
 
     @staticmethod
-    def form(terms: Sum) -> tuple[int, ...]:
+    def form(terms: TermSum) -> tuple[int, ...]:
         if len(terms) == 1 and isinstance(terms[0], Hadamard):
             return terms[0].first.rank, terms[0].second.rank
         return (sum(term.max_rank for term in terms),)
@@ -112,7 +117,7 @@ class FactorProducts(Products):
         return torch.bmm(self.up, torch.bmm(self.down, x))
 
     def transposed_times(self, x: Tensor, wide: bool = False) -> Tensor:
-        return (wide_product if wide else torch.bmm)(self.down.mT, torch.bmm(self.up.mT, x))
+        return (bmm_float32 if wide else torch.bmm)(self.down.mT, torch.bmm(self.up.mT, x))
 
     def column_energies(self) -> Tensor:
         gram = torch.bmm(self.up.mT, self.up)
@@ -120,25 +125,25 @@ class FactorProducts(Products):
         return torch.cat([torch.bmm(gram, piece).mul_(piece).sum(1, dtype=torch.float32) for piece in pieces], 1)
 
 
-class KroneckerProducts(Products):
+class KroneckerBatch(DeltaBatch):
     """D = w1 ⊗ w2. A product costs as much as with one row or column of D's blocks."""
 
-    def __init__(self, sums: Sequence[Sum], size: int, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(self, sums: Sequence[TermSum], size: int, dtype: torch.dtype, device: torch.device) -> None:
         terms: list[Any] = [terms[0] for terms in sums]
         blocks = [term.w2 if isinstance(term.w2, Tensor) else term.w2.to(device).dense() for term in terms]
-        self.w1 = stacked([term.w1 for term in terms], size, dtype, device)
-        w2 = stacked(blocks, size, dtype, device)
+        self.w1 = padded_stack([term.w1 for term in terms], size, dtype, device)
+        w2 = padded_stack(blocks, size, dtype, device)
         self._energies = (_energies(self.w1)[:, :, None] * _energies(w2)[:, None]).flatten(1)
         self.w2 = w2[:, None].expand(-1, self.w1.shape[2], -1, -1).flatten(0, 1)  # once for each column of w1
 
     @staticmethod
-    def form(terms: Sum) -> tuple[int, ...]:
+    def form(terms: TermSum) -> tuple[int, ...]:
         assert isinstance(terms[0], Kronecker)
         return tuple(terms[0].w1.shape)
 
     @staticmethod
     def entries(problem: Problem) -> int:
-        return DenseProducts.entries(problem) // KroneckerProducts.form(problem.terms)[0]
+        return DenseBatch.entries(problem) // KroneckerBatch.form(problem.terms)[0]
 
     def times(self, x: Tensor) -> Tensor:
         size, _, width = x.shape
@@ -148,32 +153,38 @@ class KroneckerProducts(Products):
     def transposed_times(self, x: Tensor, wide: bool = False) -> Tensor:
         size, _, width = x.shape
         mixed = torch.bmm(self.w1.mT, x.reshape(size, self.w1.shape[1], -1)).view(len(self.w2), -1, width)
-        return (wide_product if wide else torch.bmm)(self.w2.mT, mixed).view(size, -1, width)
+        return (bmm_float32 if wide else torch.bmm)(self.w2.mT, mixed).view(size, -1, width)
 
     def column_energies(self) -> Tensor:
         return self._energies
 
 
-def cheapest(problem: Problem) -> type[Products]:
+def cheapest_form(problem: Problem) -> type[DeltaBatch]:
     """A product costs one multiply-add for each entry held, so the smallest form is also the fastest."""
-    kinds: list[type[Products]] = [DenseProducts, FactorProducts]
+    kinds: list[type[DeltaBatch]] = [DenseBatch, FactorBatch]
     term, *others = problem.terms
     if not others and isinstance(term, Kronecker) and term.w1.shape[1] <= 4 * term.w1.shape[0]:
-        kinds.append(KroneckerProducts)  # with a flatter w1, its intermediate result would dwarf the others
+        kinds.append(KroneckerBatch)  # with a flatter w1, its intermediate result would dwarf the others
     return min(kinds, key=lambda kind: kind.entries(problem))
 
 
-def scale_of(terms: Sum) -> float:
-    """The factor that a stack leaves out, so that it costs no pass over the matrix and rounds nothing."""
+def scale_of(terms: TermSum) -> float:
+    """The factor that a batch leaves out, so that it costs no pass over the matrix and rounds nothing."""
     return terms[0].scale if len(terms) == 1 else 1.0
 
 
-def summed(terms: Sum, device: torch.device) -> Tensor:
+def summed(terms: TermSum, device: torch.device) -> Tensor:
     """Σ terms, as a new float32 matrix."""
     total = torch.zeros(terms[0].shape, dtype=torch.float32, device=device)
     for term in terms:
         total.add_(term.to(device).matrix(torch.float32), alpha=term.scale)
     return total
+
+
+def padded_stack(tensors: Sequence[Tensor], size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """The tensors, with the last repeated to make `size`."""
+    moved = [tensor.to(device) for tensor in tensors]
+    return torch.stack(moved + moved[-1:] * (size - len(moved))).to(dtype)
 
 
 def _energies(stack: Tensor) -> Tensor:
