@@ -8,7 +8,7 @@ from torch import nn
 import loragraft
 from loragraft.calibration import weighting_for
 from loragraft.calibration.fingerprint import component_fingerprint
-from loragraft.layers.discovery import Model, components_of
+from loragraft.layers.discovery import discover
 from tests.support import oracles
 from tests.support.files import write_lora
 from tests.support.layers import KINDS, float_linear
@@ -38,7 +38,7 @@ class Tiny(nn.Module):
         return self.layer(self.x if x is None else x)
 
     def found(self):
-        return Model(components_of(self)).layers[0]
+        return discover(self).layers[0]
 
     def check_weight(self):
         limit = {torch.bfloat16: 4e-3}.get(self.kind.dtype, 5e-4)  # one rounding to 16 bits; GGUF's is to float16

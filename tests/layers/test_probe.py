@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import loragraft
-from loragraft.layers.discovery import Model, components_of
+from loragraft.layers.discovery import discover
 from tests.support import oracles
 from tests.support.layers import float_linear
 from tests.support.models import error, snapshot
@@ -49,7 +49,7 @@ def test_a_wide_layer_is_probed_in_chunks_and_its_bias_rounds_nothing():
     layer.in_features, layer.out_features = 2500, 8
     layer.weight, layer.bias = linear.weight, linear.bias
     layer.forward = MethodType(lambda self, x: self.calls.append(x.shape) or x @ self.weight.T + self.bias, layer)
-    found = Model(components_of(layer)).layers[0]
+    found = discover(layer).layers[0]
     assert torch.equal(found.weight(), linear.weight.float()) and torch.equal(found.bias(), linear.bias.float())
     assert max(shape[-2] for shape in layer.calls) <= 1024
 
@@ -62,7 +62,7 @@ def test_adapters_on_its_children_stay_out_of_its_weight(tmp_path):
 
 def test_a_wrapper_around_floats_is_not_called_quantized():
     model = nn.Sequential(HomeMadeLinear(float_linear()), Wrapper())
-    layers = Model(components_of(model)).layers
+    layers = discover(model).layers
     assert [(layer.kind, layer.quantized) for layer in layers] == [
         ("unknown", True),
         ("unknown", False),

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import loragraft
-from loragraft.layers.discovery import Model, components_of
+from loragraft.layers.discovery import discover
 from tests.support.models import error, snapshot
 
 LIMIT = 2e-3
@@ -116,7 +116,7 @@ def check_hosting(tmp_path, route, plain, model, x, size=0.05):
 def test_every_bit_width(tmp_path, route, weights_dtype):
     plain, model, x = quantized("linear", weights_dtype=weights_dtype)
     assert check_hosting(tmp_path, route, plain, model, x) == route
-    (layer,) = Model(components_of(model)).layers
+    (layer,) = discover(model).layers
     assert error(with_weight(plain, layer.weight(), bias=True)(x), model.layer(x)) < 1e-5
 
 
@@ -133,7 +133,7 @@ def test_every_layer_and_option(tmp_path, route, layer, options):
 @pytest.mark.parametrize("layer", LAYERS)
 def test_the_dense_weight_is_what_the_forward_uses(layer, options):
     plain, model, x = quantized(layer, **OPTIONS[options])
-    (found,) = Model(components_of(model)).layers
+    (found,) = discover(model).layers
     limit = 2e-2 if model.layer.sdnq_dequantizer.use_quantized_matmul else 1e-5  # its input is rounded to 8 bits
     assert error(with_weight(plain, found.weight(), bias=True)(x), model.layer(x)) < limit
 
@@ -178,7 +178,7 @@ def test_an_embedding_scale_applies_to_the_change_too(tmp_path, route):
 def test_bfloat16_output_is_within_its_rounding(tmp_path, route, options):
     plain, model, x = quantized("linear", torch.bfloat16, **OPTIONS[options])
     change = write_pair(tmp_path / "a.safetensors", plain, size=0.2)
-    weight = with_weight(plain, Model(components_of(model)).layers[0].weight(), bias=True)
+    weight = with_weight(plain, discover(model).layers[0].weight(), bias=True)
     noise = error(model.layer(x), weight(x.float()))
     attach(model, route).apply({tmp_path / "a.safetensors": 1.0})
     assert error(model.layer(x), weight(x.float()) + x.float() @ change.T) < 2 * noise < 1e-2

@@ -1,4 +1,4 @@
-"""Every family over every layer kind and route. What to expect is read from the table in docs/layers.md.
+"""Every family over every layer kind and route. What to expect is read from the tables in docs/supported.md.
 
 The files are written by lycoris-lora and PEFT, and the truth is their forward on the layer's dense weight.
 """
@@ -14,7 +14,7 @@ from torch import nn
 
 import loragraft
 from loragraft.layers import kinds
-from loragraft.layers.discovery import Model, components_of
+from loragraft.layers.discovery import discover
 from tests.kernels.conftest import kernels  # noqa: F401 (a fixture)
 from tests.support import oracles
 from tests.support.layers import KINDS, float_linear
@@ -49,13 +49,25 @@ NOISE = {torch.bfloat16: 3.4e-3, torch.float16: 3.4e-3 / 8}
 """Of an output: what SDNQ's own bfloat16 layers with an adapter measure against float64. float16 has 3 more bits."""
 
 
+def documented(second_column):
+    """The rows of the manual's table whose columns start with "Kind" and this one, its header first."""
+    text = (Path(__file__).parents[2] / "docs" / "supported.md").read_text(encoding="utf-8")
+    found = re.search(rf"^\| Kind \| {second_column} \|.*?\n\n", text, re.MULTILINE | re.DOTALL)
+    lines = found[0].strip().splitlines()
+    header, _, *rows = ([cell.replace("`", "").strip() for cell in line.strip("|").split("|")] for line in lines)
+    return header, *rows
+
+
 @cache
 def table():
     """{(kind, route): {column: cell}}"""
-    text = (Path(__file__).parents[2] / "docs" / "layers.md").read_text(encoding="utf-8")
-    lines = re.search(r"^\| Kind \| Route \|.*?\n\n", text, re.MULTILINE | re.DOTALL)[0].strip().splitlines()
-    header, _, *rows = ([cell.strip(" `") for cell in line.strip("|").split("|")] for line in lines)
-    return {(row[0], row[1]): dict(zip(header[2:], row[2:], strict=True)) for row in rows}
+    header, *rows = documented("Route")
+    every_kind = [kind for names, _ in documented("Layers")[1:] for kind in names.split(", ")]
+    return {
+        (kind, route): dict(zip(header[2:], cells, strict=True))
+        for name, route, *cells in rows
+        for kind in (every_kind if name == "every kind below" else [name])
+    }
 
 
 @cache
@@ -149,6 +161,6 @@ def test_the_table_has_every_kind_route_and_family_and_no_other():
 
 @pytest.mark.parametrize("name", KINDS)
 def test_a_kind_has_the_routes_in_the_table(name):
-    layer = Model(components_of(built(name)[0])).layers[0]
+    layer = discover(built(name)[0]).layers[0]
     assert layer.kind == KINDS[name].kind
     assert {(layer.kind, route.name) for route in layer.routes} == {key for key in table() if key[0] == layer.kind}

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import loragraft
-from loragraft.layers.discovery import Model, components_of
+from loragraft.layers.discovery import discover
 from tests.support import layers, oracles, stand_ins
 from tests.support.layers import F8, KINDS, float_linear
 from tests.support.models import error
@@ -21,7 +21,7 @@ def seeded():
 
 
 def found(module):
-    return Model(components_of(module)).layers[0]
+    return discover(module).layers[0]
 
 
 def check_hosting(tmp_path, module, plain, kind, x, family="dora"):
