@@ -25,7 +25,7 @@ def run(args: argparse.Namespace) -> int:
     from loragraft.hosting.request import parse
 
     strengths: dict[str, float] = {}
-    for path, strength in map(_with_strength, args.adapters):
+    for path, strength in map(_path_and_strength, args.adapters):
         strengths[path] = strengths.get(path, 0.0) + strength
     request = parse({path: loragraft.Use(value, component=args.component) for path, value in strengths.items()})
     settings = models.settings(args, capture=False)
@@ -34,19 +34,19 @@ def run(args: argparse.Namespace) -> int:
     for entry in request:
         files_of(entry.path)
 
-    model = models.load(args)
-    graft = loragraft.attach(model, settings)
-    try:
-        with torch.no_grad(), output.progress_bar("Exporting") as progress:  # nothing needs to be hosted for this
-            calibration = graft.calibrator.current()
-            report = export(graft.model, request, calibration, settings, args.out, args.overwrite, progress=progress)
-    finally:
-        graft.detach()
-    output.tell(report)
+    loaded = models.load(args)  # kept in a variable: the model below holds it weakly
+    with (
+        models.layers_and_calibrator(loaded, settings) as (model, calibrator),
+        torch.no_grad(),
+        output.progress_bar("Exporting") as progress,
+    ):
+        calibration = calibrator.current()
+        report = export(model, request, calibration, settings, args.out, overwrite=args.overwrite, progress=progress)
+    output.print_report(report)
     return 0
 
 
-def _with_strength(word: str) -> tuple[str, float]:
+def _path_and_strength(word: str) -> tuple[str, float]:
     """A colon may also be part of the path, as after a drive letter."""
     path, _, number = word.rpartition(":")
     try:

@@ -35,9 +35,10 @@ def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
         yield advance
 
 
-def tell(report: Report) -> None:
+def print_report(report: Report) -> None:
     print(report.summary())
-    if compressed := [layer for layer in report.layers if not layer.exact]:
+    compressed = [layer for layer in report.layers if not layer.exact]
+    if compressed:
         worst = min(compressed, key=lambda layer: layer.retained)
         print(f"Least kept: {worst.retained:.1%}, in {worst.name}")
     for skipped in report.skipped:

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import argparse
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import loragraft
 from loragraft import demo
 from loragraft.cli import calibrate, models, output
+from loragraft.host import DENOISERS
+
+if TYPE_CHECKING:
+    from loragraft.calibration import Calibration, Calibrator
 
 DEFAULT_RANK = 64
 
@@ -24,13 +27,18 @@ def arguments(parser: argparse.ArgumentParser) -> None:
         "--layer-rank",
         dest="ranks",
         action="append",
-        type=_ranked,
+        type=_pattern_and_rank,
         default=[],
         metavar="PATTERN=RANK",
         help="another rank for a module path or glob; the last match wins",
     )
     parser.add_argument(
-        "--skip", dest="ranks", action="append", type=_skipped, metavar="PATTERN", help="leave these layers out"
+        "--skip",
+        dest="ranks",
+        action="append",
+        type=_pattern_at_rank_zero,
+        metavar="PATTERN",
+        help="leave these layers out",
     )
     models.arguments(parser)
 
@@ -45,17 +53,13 @@ def run(args: argparse.Namespace) -> int:
     for pattern, rank in args.ranks:
         ranks.pop(pattern, None)  # a repeated pattern counts where it stands last
         ranks[pattern] = rank
-    model = models.load(args)
-    graft = loragraft.attach(model, settings)
-    try:
-        with torch.no_grad():
-            restoration = Restoration(graft.model, reference, args.out, args.rank, ranks, args.overwrite)
-            calibration = None if args.calibration == "off" else _calibration(graft, model, args)
-            with output.progress_bar("Restoring") as progress:
-                report = restoration.run(calibration, args.calibration, progress)
-    finally:
-        graft.detach()
-    output.tell(report)
+    loaded = models.load(args)
+    with models.layers_and_calibrator(loaded, settings) as (model, calibrator), torch.no_grad():
+        restoration = Restoration(model, reference, args.out, args.rank, ranks, args.overwrite)
+        calibration = None if args.calibration == "off" else _calibration(calibrator, loaded, args)
+        with output.progress_bar("Restoring") as progress:
+            report = restoration.run(calibration, args.calibration, progress)
+    output.print_report(report)
     return 0
 
 
@@ -73,26 +77,26 @@ def _reference(args: argparse.Namespace) -> Path:
     from huggingface_hub import snapshot_download
 
     # A pipeline's repository often repeats its denoiser at the top, as a single file.
-    for patterns in ([f"{part}/*.safetensors" for part in models.DENOISERS], ["*.safetensors"]):
+    for patterns in ([f"{part}/*.safetensors" for part in DENOISERS], ["*.safetensors"]):
         folder = Path(snapshot_download(name, allow_patterns=patterns))
         if any(any(folder.glob(pattern)) for pattern in patterns):
             break
     return folder
 
 
-def _calibration(graft: loragraft.Graft, model: Any, args: argparse.Namespace) -> Any:
+def _calibration(calibrator: Calibrator, loaded: Any, args: argparse.Namespace) -> Calibration | None:
     """The stored one. A pipeline that has none is calibrated now."""
-    if graft.calibrator.current() is None and hasattr(model, "components"):
-        calibrate.capture_by_default(graft.calibrator, model, args)
-    return graft.calibrator.current()
+    if calibrator.current() is None and hasattr(loaded, "components"):
+        calibrate.capture_by_default(calibrator, loaded, args)
+    return calibrator.current()
 
 
-def _ranked(text: str) -> tuple[str, int]:
+def _pattern_and_rank(text: str) -> tuple[str, int]:
     pattern, _, rank = text.rpartition("=")
     if not pattern or not rank.isdecimal():
         raise argparse.ArgumentTypeError(f"{text!r} is not PATTERN=RANK, such as '*.attn.*=32'")
     return pattern, int(rank)
 
 
-def _skipped(pattern: str) -> tuple[str, int]:
+def _pattern_at_rank_zero(pattern: str) -> tuple[str, int]:
     return pattern, 0

@@ -18,13 +18,14 @@ from loragraft.convert.lora_file import (
     OPS,
     LayerFactors,
     LoraWriter,
+    full_name,
     fused_copies,
-    key_of,
     solved_factors,
     stored_factors,
     weighting_of,
     zero_factors,
 )
+from loragraft.convert.lora_keys import WIDELY_READ_COMPONENTS
 from loragraft.deltas import LowRank, Term
 from loragraft.errors import AdapterError
 from loragraft.hosting.request import RequestedAdapter
@@ -70,7 +71,7 @@ def export(
     def finish(change: _WeightChange, factors: LayerFactors) -> None:
         if not factors.exact and settings.mode == "exact" and rank is None:
             raise AdapterError(
-                f'{file.path}: {key_of(change.site)} needs more than rank {settings.rank}, and mode="exact" never '
+                f'{file.path}: {full_name(change.site)} needs more than rank {settings.rank}, and mode="exact" never '
                 "compresses; name a rank to export at"
             )
         finished[change.site] = replace(factors, bias=change.bias)
@@ -100,7 +101,7 @@ def _gather(request: Sequence[RequestedAdapter], file: LoraWriter, rank: int) ->
                 continue
             if site.op not in OPS:
                 kind = "a norm or a loose parameter" if site.op == "parameter" else f"of the kind {site.op}"
-                file.skipped.append((key_of(site), f"{kind}, which a plain LoRA can't change ({entry.path.name})"))
+                file.skipped.append((full_name(site), f"{kind}, which a plain LoRA can't change ({entry.path.name})"))
                 continue
             change = changes.setdefault(site, _WeightChange(site))
             change.terms += [term.scaled(strength).to("cpu") for term in delta.terms if term.max_rank]
@@ -116,7 +117,7 @@ def _factorize(
     changes: Sequence[_WeightChange],
     rank: int,
     calibration: Calibration | None,
-    kind: str,
+    weighting_kind: str,
     finish: Callable[[_WeightChange, LayerFactors], None],
 ) -> None:
     """Call `finish` for each change, in any order. Only those that don't fit the rank as they are go to the solver."""
@@ -129,7 +130,7 @@ def _factorize(
             elif sum(term.max_rank for term in terms) <= min(limit, min(terms[0].shape) - 1):  # full rank may be spare
                 finish(change, stored_factors(site, _side_by_side(terms)))
             else:
-                weighting = weighting_of(site, calibration, kind) if terms[0].shape == site.size else None
+                weighting = weighting_of(site, calibration, weighting_kind) if terms[0].shape == site.size else None
                 source = None if weighting is None else weighting.source
                 yield (change, source), Problem(terms, weighting, limit, site.holders[0][0].device)
 
@@ -163,6 +164,6 @@ def _caveats(file: LoraWriter) -> Iterator[str]:
         yield "the file changes biases, which ComfyUI ignores"
     if any(layer.down.shape[1] != layer.site.size[1] for layer in file.layers):
         yield "the file is a control LoRA, whose wider input layer ComfyUI ignores"
-    others = {layer.site.component for layer in file.layers} - {"", "transformer", "unet", "text_encoder"}
+    others = {layer.site.component for layer in file.layers} - WIDELY_READ_COMPONENTS
     if others:
         yield f"other loaders may ignore its part for {', '.join(sorted(others))}"

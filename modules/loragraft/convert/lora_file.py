@@ -119,7 +119,7 @@ def stored_factors(site: LayerSite, factors: LowRank) -> LayerFactors:
     dtype = stored_dtype(site)
     layer = LayerFactors(site, (up * share).to("cpu", dtype), (down / share[:, None]).to("cpu", dtype))
     if not (layer.up.isfinite().all() and layer.down.isfinite().all()):
-        raise AdapterError(f"the change of {key_of(site)} is too large for {dtype}")
+        raise AdapterError(f"the change of {full_name(site)} is too large for {dtype}")
     return layer
 
 
@@ -139,7 +139,7 @@ def stored_dtype(site: LayerSite) -> torch.dtype:
     return torch.float32 if dtype == torch.float64 else dtype
 
 
-def key_of(site: LayerSite) -> str:
+def full_name(site: LayerSite) -> str:
     return f"{site.component}.{site.name}".strip(".")
 
 

@@ -12,6 +12,8 @@ from collections.abc import Collection, Iterator, Mapping
 
 from loragraft.deltas import Component
 
+WIDELY_READ_COMPONENTS = frozenset({"", "transformer", "unet", "text_encoder"})
+"""The key prefixes that all of those loaders read. Names in this file are the format's, whatever the host."""
 _DENOISER_CLASSES = {"unet": r"UNet\w+Model", "transformer": r"(Transformer\w+|DiT\w*)Model"}
 _ATTENTION = re.compile(r"\.(to_[qkv]|to_out)(?:\.0)?$")
 _QKV = (("attn.to_q", "attn.to_k", "attn.to_v"), ("attn.add_q_proj", "attn.add_k_proj", "attn.add_v_proj"))
@@ -44,7 +46,8 @@ def required_neighbours(component: Component, names: Collection[str], with_bias:
     if "Flux" not in component.class_name:
         return
     for name in names:
-        if match := _FLUX_BLOCK.fullmatch(name):
+        match = _FLUX_BLOCK.fullmatch(name)
+        if match:
             block, leaf = match.groups()
             needed = [_NUNCHAKU_NEEDS[leaf]] if leaf in _NUNCHAKU_NEEDS else []
             needed += next((group for group in _QKV if with_bias and leaf in group), ())
@@ -69,7 +72,8 @@ def peft_metadata(ranks: Mapping[Component, Mapping[str, int]], with_bias: Colle
             "target_modules": list(patterns) if _is_clip(component) else "|".join(patterns),
             "lora_bias": component in with_bias,
         }
-        if prefix := prefix_of(component):
+        prefix = prefix_of(component)
+        if prefix:
             fields |= {f"{prefix}.{setting}": value for setting, value in config.items()}
     return {"lora_adapter_metadata": json.dumps(fields)} if fields else {}
 

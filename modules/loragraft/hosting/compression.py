@@ -13,7 +13,7 @@ from torch import Tensor
 from loragraft.calibration import Calibration, weighting_for
 from loragraft.deltas import LowRank, Term, Weighting
 from loragraft.deltas.packed import PackedLowRank
-from loragraft.hosting.planner import Planner, stand_in
+from loragraft.hosting.planner import Planner, meta_factors
 from loragraft.routes.layer import Layer
 from loragraft.settings import Settings
 from loragraft.solver import Problem, Solution, batch_size, solve
@@ -109,14 +109,14 @@ def can_pack(job: Job, settings: Settings) -> bool:
         return False
     if settings.mode == "auto" and 2 * job.rank * sum(shape) >= sum(term.flops for term in job.terms):
         return False  # slower than the terms that it was to make cheaper
-    route = Planner(layer, settings).route([stand_in(layer.size, job.rank)])
+    route = Planner(layer, settings).route([meta_factors(layer.size, job.rank)])
     if route is None or route.cost(layer, [_packed_stand_in(layer.size, 2 * job.rank)]) is None:
         return False
     return job.prefers(_packed_stand_in(shape, 2 * job.rank))
 
 
 def _packed_stand_in(shape: tuple[int, int], rank: int) -> PackedLowRank:
-    factors = stand_in(shape, rank).to(dtype=torch.int8)
+    factors = meta_factors(shape, rank).to(dtype=torch.int8)
     return PackedLowRank(factors.up, factors.down, torch.empty(rank, device="meta"))
 
 

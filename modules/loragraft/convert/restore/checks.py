@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from loragraft.convert.lora_file import key_of
+from loragraft.convert.lora_file import full_name
 from loragraft.convert.restore.reference import Reference, is_quantized
 from loragraft.deltas import Component, Site
 from loragraft.layers.discovery import LayerSite
@@ -30,7 +30,7 @@ def check_reference(reference: Reference, component: Component, sites: Sequence[
     """
     for site in sites:
         if site not in reference:
-            raise reference.refusal(f"it has no weight for {key_of(site)}; give that layer rank 0 to go without it")
+            raise reference.refusal(f"it has no weight for {full_name(site)}; give that layer rank 0 to go without it")
         reference.check_form(site)
     if any(map(_is_rescaled, sites)):
         return
@@ -55,10 +55,10 @@ def quantization_error(reference: Reference, site: LayerSite, quantized: Tensor)
     error = original.sub_(quantized)
     distance = _norm(error)
     if not math.isfinite(distance):
-        raise reference.refusal(f"{key_of(site)} holds NaN or infinity")
+        raise reference.refusal(f"{full_name(site)} holds NaN or infinity")
     cosine = (sizes[0] ** 2 + sizes[1] ** 2 - distance**2) / (2 * sizes[0] * sizes[1]) if all(sizes) else 0.0
     if cosine < MIN_COSINE and any(sizes):
-        raise reference.refusal(f"its {key_of(site)} is unrelated to the quantized one (cosine {cosine:.2f})")
+        raise reference.refusal(f"its {full_name(site)} is unrelated to the quantized one (cosine {cosine:.2f})")
     return error
 
 
@@ -69,7 +69,9 @@ def _compare(reference: Reference, site: Site) -> dict[str, bool]:
         alike[name] = _same(site.weight().cpu(), reference.weight(site, torch.device("cpu")))
         if not alike[name] and site.op != "parameter":
             raise reference.refusal(f"{name} was not quantized, and yet it differs")
-    if (theirs := reference.bias(site)) is not None and (ours := site.bias()) is not None:
+    theirs = reference.bias(site)
+    ours = None if theirs is None else site.bias()
+    if theirs is not None and ours is not None:
         alike[f"{name}.bias"] = _same(ours.cpu(), theirs)
     return alike
 

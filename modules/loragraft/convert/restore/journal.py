@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from loragraft.convert.lora_file import LayerFactors, key_of, stored_dtype
+from loragraft.convert.lora_file import LayerFactors, full_name, stored_dtype
 from loragraft.errors import AdapterError
 from loragraft.files.atomic import is_temporary, write_atomically
 from loragraft.files.header import read_header
@@ -51,7 +51,7 @@ class ResumeJournal:
 
     def save(self, layer: LayerFactors, rank: int, sample: Tensor) -> None:
         self.folder.mkdir(exist_ok=True)
-        fields = {"layer": key_of(layer.site), "exact": str(layer.exact), "retained": repr(layer.retained)}
+        fields = {"layer": full_name(layer.site), "exact": str(layer.exact), "retained": repr(layer.retained)}
         fields |= {"weighting": layer.weighting or "", "loragraft.format": FORMAT, "loragraft.version": str(VERSION)}
         tensors = {"up": layer.up.contiguous(), "down": layer.down.contiguous(), "sample": sample}
         write_atomically(self._path(layer.site, rank), tensors, fields)
@@ -70,7 +70,7 @@ class ResumeJournal:
             self.folder.rmdir()
 
     def _path(self, site: LayerSite, rank: int) -> Path:
-        name = hashlib.sha256(ascii((self._run, key_of(site), rank)).encode()).hexdigest()[:32]
+        name = hashlib.sha256(ascii((self._run, full_name(site), rank)).encode()).hexdigest()[:32]
         return self.folder / f"{name}.layer"
 
 

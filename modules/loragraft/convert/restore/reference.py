@@ -21,7 +21,7 @@ from loragraft.deltas import Component, Delta, Dense, Site
 from loragraft.errors import AdapterError
 from loragraft.files.header import Header, TensorInfo, read_header
 from loragraft.files.tensors import TensorReader
-from loragraft.layers.discovery import LayerSite, Model, components_of
+from loragraft.layers.discovery import LayerSite, Model, discover
 
 FLOATS = ("float64", "float32", "float16", "bfloat16")
 
@@ -55,7 +55,7 @@ class Reference:
             listings = self._checkpoint_weights(Path(given).expanduser(), model, components)
         else:
             self.label = f"the reference {type(given).__name__}"
-            listings = self._model_weights(Model(components_of(given)), model, components)
+            listings = self._model_weights(discover(given), model, components)
         self.components = [name for name, stored in listings if self._match(stored, model.components[name])]
 
     def refusal(self, cause: str) -> WrongReference:

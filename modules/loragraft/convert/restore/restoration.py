@@ -15,8 +15,8 @@ from loragraft.convert.lora_file import (
     OPS,
     LayerFactors,
     LoraWriter,
+    full_name,
     fused_copies,
-    key_of,
     solved_factors,
     weighting_of,
 )
@@ -78,7 +78,7 @@ class Restoration:
         self._checkpoint = _fingerprint(model, components)
         self._file = file = LoraWriter(path, "restore", model, overwrite or self._is_superseded(Path(path)))
         if not self._reference.components:
-            raise self._reference.refusal(f"it has none of the quantized layers, such as {key_of(quantized[0])}")
+            raise self._reference.refusal(f"it has none of the quantized layers, such as {full_name(quantized[0])}")
 
         self._ranks: dict[LayerSite, int] = {}
         for site in quantized:
@@ -86,30 +86,35 @@ class Restoration:
             own = ranks[patterns[-1]] if patterns else rank
             reason = self._reason_to_skip(site, own)
             if reason:
-                file.skipped.append((key_of(site), reason))
+                file.skipped.append((full_name(site), reason))
             else:
                 self._ranks[site] = own
         if not self._ranks:
             raise AdapterError("{}: no layer is left to restore; {} is {}".format(file.path, *file.skipped[0]))
         _quantized_weight(next(iter(self._ranks)))  # some engines give none
         for name in self._reference.components:
-            if sites := [site for site in self._ranks if site.component == name]:
+            sites = [site for site in self._ranks if site.component == name]
+            if sites:
                 file.warnings += check_reference(self._reference, model.components[name], sites)
-        if absent := [name for name in components if name not in self._reference.components]:
+        absent = [name for name in components if name not in self._reference.components]
+        if absent:
             file.warnings.append(f"the reference has no {', '.join(absent)}, so that is not restored")
-        if idle := unmatched(tuple((site.component, site.name) for site in quantized), tuple(ranks)):
-            file.warnings.append(f"no quantized layer matches {', '.join(map(repr, idle))}")
+        unused = unmatched(tuple((site.component, site.name) for site in quantized), tuple(ranks))
+        if unused:
+            file.warnings.append(f"no quantized layer matches {', '.join(map(repr, unused))}")
 
     def run(self, calibration: Calibration | None, kind: str, progress: Progress | None = None) -> Report:
-        file, statistics = self._file, None if calibration is None else calibration.id
-        journal = ResumeJournal(file.path, ascii((self._reference.identity, statistics, kind)))
+        """`kind` is the setting `calibration`, which says how the statistics weight the SVD."""
+        file = self._file
+        calibration_id = None if calibration is None else calibration.id
+        journal = ResumeJournal(file.path, ascii((self._reference.identity, calibration_id, kind)))
         try:
             finished = self._solve_layers(journal, calibration, kind, progress)
             for site in self._ranks:
                 if len(finished[site].down):
                     file.layers.append(finished[site])
                 else:
-                    file.skipped.append((key_of(site), "the same as in the reference"))
+                    file.skipped.append((full_name(site), "the same as in the reference"))
             if not file.layers:
                 raise self._reference.refusal("it has the very weights of the quantized model")
         except WrongReference:
@@ -118,7 +123,7 @@ class Restoration:
             raise
         if kind != "off" and not any(layer.weighting for layer in file.layers):
             file.warnings.append("the model is not calibrated, so this is a plain SVD, which wins back much less")
-        report = file.finish({"checkpoint": self._checkpoint, "calibration": statistics or ""}, calibration)
+        report = file.finish({"checkpoint": self._checkpoint, "calibration": calibration_id or ""}, calibration)
         journal.clear()
         return report
 
@@ -186,7 +191,7 @@ def _quantized_weight(site: LayerSite) -> Tensor:
     try:
         return site.weight()
     except AdapterError as error:
-        raise AdapterError(f"{key_of(site)} can't be restored, since its weight can't be read ({error})") from error
+        raise AdapterError(f"{full_name(site)} can't be restored, since its weight can't be read ({error})") from error
 
 
 def _fingerprint(model: Model, components: list[str]) -> str:
