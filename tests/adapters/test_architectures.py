@@ -1,4 +1,4 @@
-"""Names, splits and swaps agree with diffusers' checkpoint converters, on random deltas."""
+"""LayerIndex, splits and swaps agree with diffusers' checkpoint converters, on random deltas."""
 
 import functools
 

@@ -13,7 +13,7 @@ from loragraft.adapters.delta_builder import DeltaBuilder
 from loragraft.adapters.families import Misfit, diff
 from loragraft.adapters.file_contents import FileContents
 from loragraft.adapters.summary import family_names, notes
-from loragraft.adapters.target import RowSpan
+from loragraft.adapters.target_rows import RowSpan
 from loragraft.deltas import Component, Delta, Site
 from loragraft.files.header import refusal
 from loragraft.files.tensors import MetaTensorReader, TensorReader

@@ -9,7 +9,7 @@ from loragraft.adapters.components import Components
 from loragraft.adapters.families import LONE_MAGNITUDE, REPLACEMENT, Family, Misfit, diff, dora, remainder, shapes
 from loragraft.adapters.file_contents import FileContents
 from loragraft.adapters.keys import KeyGroup
-from loragraft.adapters.target import RowSpan, Target
+from loragraft.adapters.target_rows import RowSpan, TargetRows
 
 MAX_WIDENING = 16
 MAX_EXCESS = 64
@@ -26,7 +26,7 @@ class BoundPiece:
     """
 
     group: KeyGroup
-    target: Target
+    target: TargetRows
     shape: tuple[int, ...]
 
 
@@ -39,7 +39,7 @@ class Binding:
 
     group: KeyGroup
     name: str
-    target: Target
+    target: TargetRows
     pieces: list[BoundPiece]
     members: list["Binding"] = field(default_factory=list)
     """For a fused DoRA magnitude that stands alone: the split groups under it."""
@@ -78,7 +78,7 @@ def _place(group: KeyGroup, components: Components) -> Binding:
     raise Misfit(f"no such component in this request's model: {component.strip('<>')}")
 
 
-def _bound_pieces(group: KeyGroup, target: Target) -> Iterator[BoundPiece]:
+def _bound_pieces(group: KeyGroup, target: TargetRows) -> Iterator[BoundPiece]:
     if not group.pieces:
         yield _bound_piece(group, target)
         return
@@ -98,7 +98,7 @@ def _height(piece: KeyGroup) -> int:
     return shapes.matrix(piece, "up")[0]
 
 
-def _bound_piece(group: KeyGroup, target: Target) -> BoundPiece:
+def _bound_piece(group: KeyGroup, target: TargetRows) -> BoundPiece:
     family = group.family
     assert family is not None
     shape = target.shape
@@ -114,7 +114,7 @@ def _bound_piece(group: KeyGroup, target: Target) -> BoundPiece:
     return BoundPiece(group, target, shape)
 
 
-def _check_biases(group: KeyGroup, target: Target) -> None:
+def _check_biases(group: KeyGroup, target: TargetRows) -> None:
     roles = [role for role in _BIASES if role in group] + ["bias"] * (group.family is REPLACEMENT and "bias" in group)
     if roles and not all(span.site.takes_bias for span in target.spans):
         raise Misfit("it changes a bias, and the layer has none")
@@ -130,7 +130,7 @@ def _check(group: KeyGroup, family: Family, shape: tuple[int, ...]) -> None:
         dora.check(group, shape)
 
 
-def _other_width(group: KeyGroup, family: Family, target: Target) -> tuple[int, ...]:
+def _other_width(group: KeyGroup, family: Family, target: TargetRows) -> tuple[int, ...]:
     """A control adapter reads more input channels than the model has; a control model has more than others read."""
     shape, size = target.shape, family.size_of(group.roles)
     needs_weight = dora.role_in(group) or "a1" in group

@@ -11,7 +11,7 @@ from loragraft.adapters.binding import Binding, BoundPiece
 from loragraft.adapters.families import LORA, diff, dora, remainder
 from loragraft.adapters.file_contents import FileContents
 from loragraft.adapters.group_values import GroupValues
-from loragraft.adapters.target import RowSpan, Target
+from loragraft.adapters.target_rows import RowSpan, TargetRows
 from loragraft.deltas import Delta, LowRank, Term
 from loragraft.files.tensors import MetaTensorReader, TensorReader
 
@@ -84,7 +84,7 @@ class DeltaBuilder:
                 values = self._values_of(member, member.pieces[0], tensors)
                 pieces.append((values, self._product(values, decomposed=True)))
             else:
-                rest = Target((span,))
+                rest = TargetRows((span,))
                 pieces.append((self._values_of(binding, BoundPiece(binding.group, rest, rest.shape), tensors), Delta()))
         deltas = dora.decompose(self._values_of(binding, binding.pieces[0], tensors), pieces)
         return [(values, _with_diffs(values, delta)) for (values, _), delta in zip(pieces, deltas, strict=True)]
@@ -124,7 +124,7 @@ def _without_idle_ranks(term: Term) -> Term | None:
     return LowRank(term.up[:, used], term.down[used], scale=term.scale) if used.any() else None
 
 
-def _covering_spans(target: Target, spans: list[RowSpan]) -> Iterator[RowSpan]:
+def _covering_spans(target: TargetRows, spans: list[RowSpan]) -> Iterator[RowSpan]:
     """`spans`, which are in order, and whatever else it takes to cover `target`."""
     for whole in target.spans:
         top = whole.start

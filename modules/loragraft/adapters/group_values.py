@@ -10,7 +10,7 @@ from torch import Tensor
 
 from loragraft.adapters.keys import KeyGroup
 from loragraft.adapters.peft_config import PeftConfig
-from loragraft.adapters.target import Target
+from loragraft.adapters.target_rows import TargetRows
 from loragraft.deltas import LowRank
 from loragraft.deltas.extreme import extreme
 from loragraft.files.header import refusal
@@ -30,7 +30,7 @@ class GroupValues:
 
     path: Path
     group: KeyGroup
-    target: Target
+    target: TargetRows
     shape: tuple[int, ...]
     name: str
     configs: Sequence[PeftConfig]

@@ -1,0 +1,134 @@
+"""Looks a module path up in one component, under the model's own names and their aliases."""
+
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+
+from loragraft.adapters.architectures import recognise
+from loragraft.adapters.architectures.table import Architecture, Translation, flatten
+from loragraft.adapters.dialects import unwrapped
+from loragraft.adapters.families import Misfit
+from loragraft.adapters.target_rows import RowSpan, TargetRows, stacked
+from loragraft.deltas import Component, Site
+
+# Fused projections under diffusers' names, in any model.
+_FUSED = {
+    "to_qkv": ("to_q", "to_k", "to_v"),
+    "to_kv": ("to_k", "to_v"),
+    "to_added_qkv": ("add_q_proj", "add_k_proj", "add_v_proj"),
+    "add_qkv_proj": ("add_q_proj", "add_k_proj", "add_v_proj"),
+    "to_added_kv": ("add_k_proj", "add_v_proj"),
+}
+
+
+class LayerIndex:
+    """One component's layers, under their own names and their aliases. Adapters and restores look paths up in it."""
+
+    def __init__(self, component: Component) -> None:
+        self.name, self._sites = component.name, component.sites
+
+    @cached_property
+    def recognised(self) -> tuple[Architecture, str] | None:
+        return recognise((flat, sites[0].shape) for flat, sites in self._unwrapped.items())
+
+    def has_layer_like(self, part: str) -> bool:
+        return any(part in flat for flat in self._flat)
+
+    def find(self, path: str, interleaved: bool = False) -> TargetRows | None:
+        """`interleaved`: the file is DiffSynth's, which orders some fused rows by head."""
+        flat = flatten(path)
+        if site := self._sites.get(path) or _only(self._flat.get(flat)):
+            return TargetRows((RowSpan.whole(site),))
+        flat = unwrapped(flat)
+        if site := _only(self._unwrapped.get(flat)):
+            return TargetRows((RowSpan.whole(site),))
+        targets = (
+            self._rows_of(translation, interleaved) for translation in (*self._translations(flat), Translation((flat,)))
+        )
+        return next(filter(None, targets), None)
+
+    @cached_property
+    def copies(self) -> dict[Site, RowSpan]:
+        """Where a layer's rows are held a second time: `fuse_qkv_projections` keeps the parts, unused."""
+        copies: dict[Site, RowSpan] = {}
+        for name, fused in self._sites.items():
+            parent, _, leaf = name.rpartition(".")
+            parts = [self._sites.get(f"{parent}.{part}".lstrip(".")) for part in _FUSED.get(leaf, ())]
+            sites = [site for site in parts if site]
+            if sites and sum(site.shape[0] for site in sites) == fused.shape[0]:
+                copies.update(zip(sites, _spans(fused, (site.shape[0] for site in sites)), strict=True))
+        return copies
+
+    def _translations(self, flat: str) -> Iterator[Translation]:
+        if self.recognised and (translation := self.recognised[0].translate(flat)):
+            yield translation
+        for fused, parts in _FUSED.items():
+            if flat.endswith(fused):
+                yield Translation(tuple(flat.removesuffix(fused) + part for part in parts))
+
+    def _rows_of(self, translation: Translation, interleaved: bool) -> TargetRows | None:
+        spans, swapped = [], False
+        for name in translation.names:
+            if site := _only(self._unwrapped.get(name)):
+                span, stored_swapped = RowSpan.whole(site), False
+            elif name in self._aliases:
+                span, stored_swapped = self._aliases[name]
+            else:
+                return None
+            spans.append(span)
+            swapped = _is_swapped(translation, span.site) != stored_swapped
+        return stacked(spans, swapped, translation.head_size if interleaved else 0)
+
+    @cached_property
+    def _flat(self) -> dict[str, list[Site]]:
+        return _index((flatten(name), site) for name, site in self._sites.items())
+
+    @cached_property
+    def _unwrapped(self) -> dict[str, list[Site]]:
+        return _index((unwrapped(flat, in_model=True), site) for flat, sites in self._flat.items() for site in sites)
+
+    @cached_property
+    def _aliases(self) -> dict[str, tuple[RowSpan, bool]]:
+        """For a model that keeps the original names: where each diffusers layer is, and if it is swapped."""
+        aliases = {}
+        for flat, (site, *_) in self._unwrapped.items():
+            for translation in self._translations(flat):
+                heights = _heights(site, len(translation.names))
+                if min(heights) > 0 and sum(heights) == site.shape[0]:
+                    for name, span in zip(translation.names, _spans(site, heights), strict=True):
+                        aliases[name] = span, _is_swapped(translation, site)
+        return aliases
+
+
+def _index(pairs: Iterable[tuple[str, Site]]) -> dict[str, list[Site]]:
+    index: dict[str, list[Site]] = {}
+    for name, site in pairs:
+        index.setdefault(name, []).append(site)
+    return index
+
+
+def _only(sites: list[Site] | None) -> Site | None:
+    if sites and len(sites) > 1:
+        raise Misfit(f"ambiguous: it could name {sites[0].name} or {sites[1].name}")
+    return sites[0] if sites else None
+
+
+def _is_swapped(translation: Translation, site: Site) -> bool:
+    return translation.swapped and (not translation.only_pairs or site.size[0] == 2 * site.size[1])
+
+
+def _heights(site: Site, count: int) -> list[int]:
+    """The parts of a fused layer: q, k, v and an MLP; q with fewer heads of k and v; or equal parts."""
+    rows, width = site.size
+    if count == 4:
+        return [width, width, width, rows - 3 * width]
+    if count == 3 and rows < 3 * width:
+        return [width, (rows - width) // 2, (rows - width) // 2]
+    return [rows // count] * count
+
+
+def _spans(site: Site, heights: Iterable[int]) -> list[RowSpan]:
+    spans, top = [], 0
+    for height in heights:
+        spans.append(RowSpan(site, top, top + height))
+        top += height
+    return spans
