@@ -11,18 +11,18 @@ from tests.nunchaku.recordings import AWQ, LIMIT, MLP, SIGNED, error, recorded_l
 W4A4 = [(SIGNED, ""), (MLP, "fc1."), (MLP, "fc2.")]
 
 
-def test_signed_layer():
+def test_emulated_signed_layer_matches_the_recording():
     data = recording(SIGNED)
     assert error(recorded_layer(data)(data["x"]), data["y"]) < LIMIT[SIGNED]
 
 
-def test_fused_mlp():
+def test_emulated_fused_mlp_matches_the_recording():
     data = recording(MLP)
     fc1, fc2 = recorded_layer(under("fc1.", data)), recorded_layer(under("fc2.", data), True)
     assert error(build.fused_mlp(data["x"], fc1, fc2), data["y"]) < LIMIT[MLP]
 
 
-def test_awq_layer():
+def test_emulated_awq_layer_matches_the_recording():
     data = recording(AWQ)
     layer = recorded_layer(data)
     assert error(layer(data["x"]), data["y_gemm"]) < LIMIT[AWQ]

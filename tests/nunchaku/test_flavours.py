@@ -56,7 +56,7 @@ def assert_matches(architecture, model, source, changes, strength=1.0):
 
 
 @pytest.mark.parametrize("flavour", FLAVOURS)
-def test_lora_on_every_block_linear(tmp_path, flavour):
+def test_lora_on_every_block_linear_matches_the_merged_model(tmp_path, flavour):
     architecture, source, model = make(flavour)
     before, graft = state(model), attach(model)
     tensors, changes = lora(source)
@@ -72,7 +72,7 @@ def test_lora_on_every_block_linear(tmp_path, flavour):
 
 
 @pytest.mark.parametrize("flavour", [name for name in FLAVOURS if "v1" not in name])
-def test_dora_on_every_block_linear(tmp_path, flavour):
+def test_dora_on_every_block_linear_matches_the_merged_model(tmp_path, flavour):
     """Its gains come from the named weight's norms, which a flavour holds fused, cut or interleaved."""
     architecture, source, model = make(flavour)
     tensors, changes = lora(source)
@@ -99,7 +99,7 @@ def test_adapters_are_shown_the_float_models_weights_and_biases(flavour):
 
 
 @pytest.mark.parametrize("flavour", named("flux", "z-image 1.2"))
-def test_bias_and_norm_changes(tmp_path, flavour):
+def test_bias_and_norm_changes_match_the_merged_model(tmp_path, flavour):
     architecture, source, model = make(flavour)
     tensors, changes = {}, {}
     for index, (name, parameter) in enumerate(source.named_parameters()):
@@ -115,7 +115,7 @@ def test_bias_and_norm_changes(tmp_path, flavour):
 
 @pytest.mark.parametrize("offload", [False, True])
 @pytest.mark.parametrize("flavour", ["qwen", "real qwen"])
-def test_u10_u11_qwen_projections_and_modulation(tmp_path, flavour, offload):
+def test_qwen_folds_its_projections_and_branches_its_modulation(tmp_path, flavour, offload):
     architecture, source, model = make(flavour, num_layers=1)
     model.set_offload(offload)
     leaves = ("attn.to_q", "attn.to_k", "attn.to_v", "attn.add_q_proj", "img_mlp.net.0.proj", "img_mod.1", "txt_mod.1")
@@ -150,7 +150,7 @@ def test_qwen_offload_runs_each_blocks_own_adapters(tmp_path, flavour, first):
 
 
 @pytest.mark.parametrize("flavour", ["z-image", "real z-image"])
-def test_u12_z_image_parts(tmp_path, flavour):
+def test_z_image_changes_land_in_their_rows_of_the_merged_layers(tmp_path, flavour):
     architecture, source, model = make(flavour)
     block = model.layers[0]
     homes = {
@@ -173,7 +173,7 @@ def test_u12_z_image_parts(tmp_path, flavour):
 
 
 @pytest.mark.parametrize(("factored", "rank"), [(False, 256), (False, 32), (True, 256)])
-def test_u13_lokr(tmp_path, factored, rank):
+def test_a_folded_lokr_keeps_the_share_that_the_report_states(tmp_path, factored, rank):
     _, _, model = make("flux v2")
     key, layer = "lycoris_single_transformer_blocks_0_attn_to_k", model.single_transformer_blocks[0].attn.to_qkv
     w1, w2, w2_a, w2_b = noise(4, 4) / 10, noise(32, 32, seed=1), noise(32, 2, seed=2), noise(2, 32, seed=3)

@@ -7,8 +7,8 @@ import torch
 
 from loragraft import AdapterError
 from loragraft.deltas import Delta, Diagonal, Relative
-from loragraft.layers.nunchaku.storage import Storage
-from loragraft.layers.nunchaku.tensors import forget_fold
+from loragraft.layers.nunchaku.base_tensors import forget_fold
+from loragraft.layers.nunchaku.offloaded_parameters import OffloadedParameters
 from loragraft.routes.stack import Stack
 from loragraft.routes.strengths import Strengths
 from tests.nunchaku import build
@@ -117,14 +117,14 @@ def test_negated_unsigned_inputs_are_refused_and_nothing_changes(tmp_path):
     tensors, _ = dora("ff.net.2", build.dense_weight(model.ff.net[2]), axis=1)
     path, graft = write(tmp_path / "dora.safetensors", tensors), attach(model)
     graft.apply({path: 1})
-    standing = state(model)
+    before = state(model)
     with pytest.raises(AdapterError, match=r"ff\.net\.2"):
         graft.apply({path: 50})
-    assert state(model) == standing
+    assert state(model) == before
 
 
 @pytest.mark.parametrize("has_bias", [True, False])
-def test_bias_change(tmp_path, has_bias):
+def test_a_bias_change_is_folded_with_or_without_a_stored_bias(tmp_path, has_bias):
     model = holding(layer=build.w4a4(linear(128, 256, bias=has_bias)))
     before, bias, change, graft = state(model), build.dense_bias(model.layer), noise(256), attach(model)
     graft.apply({write(tmp_path / "a.safetensors", {"layer.diff_b": change}): 0.5})
@@ -186,9 +186,9 @@ def test_a_failure_at_any_write_leaves_the_previous_request(tmp_path, monkeypatc
     old = write(tmp_path / "a.safetensors", dora("ff.net.2", build.dense_weight(model.ff.net[2]), 0)[0])
     tensors = dora("ff.net.2", build.dense_weight(model.ff.net[2]), 1)[0]
     new = write(tmp_path / "b.safetensors", tensors | pair("ff.net.0.proj", noise(256, 20), noise(20, 128)))
-    graft, real_write = attach(model), Storage.write
+    graft, real_write = attach(model), OffloadedParameters.write
     graft.apply({old: 1})
-    standing = state(model)
+    before = state(model)
     for failing in range(10):  # four writes take the old one off, six put the new one on
         calls = iter(range(1000))
 
@@ -197,7 +197,7 @@ def test_a_failure_at_any_write_leaves_the_previous_request(tmp_path, monkeypatc
             if next(calls) == failing:
                 raise failure
 
-        monkeypatch.setattr(Storage, "write", flaky)
+        monkeypatch.setattr(OffloadedParameters, "write", flaky)
         with pytest.raises(failure):
             graft.apply({new: 1})
-        assert state(model) == standing
+        assert state(model) == before

@@ -11,8 +11,8 @@ from torch import Tensor
 from loragraft.deltas import Term
 from loragraft.errors import AdapterError
 from loragraft.layers.nunchaku import packing
-from loragraft.layers.nunchaku.folding import MAX_RANK, Folding, fold_cost
-from loragraft.layers.nunchaku.tensors import GELU_SHIFT, Tensors, original_of
+from loragraft.layers.nunchaku.base_tensors import GELU_SHIFT, BaseTensors, fold_record
+from loragraft.layers.nunchaku.stack_factors import MAX_RANK, StackFactors, fold_cost
 from loragraft.routes.base import Mount, Route
 from loragraft.routes.stack import Stack
 
@@ -20,7 +20,9 @@ if TYPE_CHECKING:
     from loragraft.layers.nunchaku.linear import W4A4Layer
 
 
-class Fold(Route):
+class FoldRoute(Route):
+    """The planner's first choice for a `W4A4Layer`: append the adapters' ranks to the layer's own factors."""
+
     name = "fold"
 
     def max_rank(self, layer: Any) -> int:
@@ -30,102 +32,118 @@ class Fold(Route):
         return fold_cost(layer.size, terms, self.max_rank(layer), gains=True)
 
     def build(self, layer: Any, stack: Stack) -> Mount:
-        return FoldMount(layer, Folding(stack))
+        return FoldMount(layer, StackFactors(stack))
 
 
 class FoldMount(Mount):
-    """It computes as it installs, one layer at a time. Folding ahead would hold every factor on the GPU twice."""
+    """A stack folded into one `W4A4Layer`'s parameters, for hosting to install and remove.
+
+    It computes the new tensors in `install`, one layer at a time. Computing them when the mount is built would hold
+    every layer's factors on the GPU twice.
+    """
 
     bakes_strength = True
 
-    def __init__(self, layer: W4A4Layer, folding: Folding) -> None:
-        self.layer, self.folding = layer, folding
-        self.place = Fold, layer
+    def __init__(self, layer: W4A4Layer, factors: StackFactors) -> None:
+        self.layer, self.factors = layer, factors
+        self.place = FoldRoute, layer
 
     def install(self) -> None:
         if self.layer.location.lineage[0]() is None:
             return
-        own = self.layer.tensors()
-        original = original_of(own.module)
-        if original is not None and not original.copies:
-            original.owner = id(self)
-            if self._overwrite(own, "proj_down") and self._overwrite(own, "proj_up"):
-                own.follow_rank()
+        base = self.layer.base_tensors()
+        record = fold_record(base.module)
+        if record is not None and not record.copies:
+            # The previous fold only added ranks. If it added as many as this one, they can be overwritten.
+            record.owner = id(self)
+            if self._overwrite(base, "proj_down") and self._overwrite(base, "proj_up"):
+                base.sync_rank_attribute()
                 return
-        own.begin_fold(owner=id(self))
-        self._write(own, with_up=True)
+        base.begin_fold(owner=id(self))
+        self._write(base, with_up=True)
 
     def restrength(self) -> None:
-        if self._is_on() and not self._overwrite(own := self.layer.tensors(), "proj_down"):
-            self._write(own, with_up=False)
+        if not self._is_installed():
+            return
+        base = self.layer.base_tensors()
+        if not self._overwrite(base, "proj_down"):
+            self._write(base, with_up=False)
 
     def remove(self) -> None:
-        if self._is_on():
-            self.layer.tensors().unfold()
+        if self._is_installed():
+            self.layer.base_tensors().unfold()
 
-    def _is_on(self) -> bool:
+    def _is_installed(self) -> bool:
         module = self.layer.location.lineage[0]()
-        original = None if module is None else original_of(module)
-        return original is not None and original.owner == id(self)
+        record = None if module is None else fold_record(module)
+        return record is not None and record.owner == id(self)
 
-    def _overwrite(self, own: Tensors, name: str) -> bool:
-        """The quick way, where a folded factor has room for just these ranks and no offloader has a copy of it."""
-        folding, factor = self.folding, own.storage.sole_copy(own.prefix + name)
-        if factor is None or not folding.is_low_rank or factor.shape[1] != self.layer.base_rank + folding.rank:
+    def _overwrite(self, base: BaseTensors, name: str) -> bool:
+        """Write the adapters' ranks into a folded factor in place. False if its rank differs or it is offloaded."""
+        factors = self.factors
+        factor = base.parameters.in_place_target(base.prefix + name)
+        if factor is None or not factors.is_low_rank or factor.shape[1] != self.layer.base_rank + factors.padded_rank:
             return False
         if name == "proj_up":
-            packing.overwrite_last_ranks(factor, packing.up_tiles(folding.up(factor.device, factor.dtype)))
+            packing.overwrite_last_ranks(factor, packing.up_tiles(factors.up(factor.device, factor.dtype)))
         else:
-            packing.overwrite_last_ranks(factor, packing.down_tiles(folding.down(factor.device, factor.dtype)))
+            packing.overwrite_last_ranks(factor, packing.down_tiles(factors.down(factor.device, factor.dtype)))
         return True
 
-    def _write(self, own: Tensors, with_up: bool) -> None:
-        folding, device, dtype = self.folding, self.layer.device, self.layer.dtype
-        tensors: dict[str, Tensor] = {} if folding.is_low_rank else self._gained(own, device)
-        own.keep_copies(tensors)
-        if folding.channels:
-            added = {"proj_down": packing.pack_down(folding.down(device, dtype))}
+    def _write(self, base: BaseTensors, with_up: bool) -> None:
+        """Replace the layer's parameters with new ones: the checkpoint's, rescaled, then the adapters' ranks."""
+        factors, device, dtype = self.factors, self.layer.device, self.layer.dtype
+        tensors: dict[str, Tensor] = {} if factors.is_low_rank else self._rescaled_tensors(base, device)
+        base.keep_copies(tensors)
+        if factors.low_rank_terms:
+            added = {"proj_down": packing.pack_down(factors.down(device, dtype))}
             if with_up or "proj_up" in tensors:
-                added["proj_up"] = packing.pack_up(folding.up(device, dtype))
+                added["proj_up"] = packing.pack_up(factors.up(device, dtype))
             for name, ranks in added.items():
-                first = tensors[name] if name in tensors else own.get(name, device)
+                first = tensors[name] if name in tensors else base.get(name, device)
                 tensors[name] = packing.join([first.to(dtype), ranks])
         for name, values in tensors.items():
-            own.put(name, values)
+            base.put(name, values)
 
-    def _gained(self, own: Tensors, device: torch.device) -> dict[str, Tensor]:
+    def _rescaled_tensors(self, base: BaseTensors, device: torch.device) -> dict[str, Tensor]:
         """The layer's own tensors that gains and a change of bias replace, packed."""
         layer = self.layer
         tensors: dict[str, Tensor] = {}
-        if (rows := self.folding.gain("left", device)) is not None:
-            tensors |= _with_row_gains(own, rows, layer.dtype)
-        if (columns := self.folding.gain("right", device)) is not None:
+        rows = self.factors.gain("left", device)
+        if rows is not None:
+            tensors |= _with_row_gains(base, rows, layer.dtype)
+        columns = self.factors.gain("right", device)
+        if columns is not None:
             if layer.unsigned and bool((columns < 0).any()):
                 raise AdapterError(f"{layer.key} has unsigned inputs, and at this strength some would be negated")
-            tensors |= _with_column_gains(own, columns, layer.dtype)
-        change = self.folding.bias(device)
+            tensors |= _with_column_gains(base, columns, layer.dtype)
+        change = self.factors.bias(device)
         if tensors and layer.unsigned:
-            lost = own.quantized_part(device).sub_(own.quantized_part(device, tensors))
+            # The stored bias cancels GELU_SHIFT times the weight's row sums, and gains have changed those sums.
+            lost = base.quantized_part(device).sub_(base.quantized_part(device, tensors))
             change = GELU_SHIFT * lost.sum(1) + (0 if change is None else change)
         if change is not None:
-            bias = own.optional("bias")
+            bias = base.optional("bias")
             tensors["bias"] = packing.pack_vector(change) + (0 if bias is None else bias.to(device))
         return tensors
 
 
-def _with_row_gains(own: Tensors, gains: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
+def _with_row_gains(base: BaseTensors, gains: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
+    """The packed tensors that multiply each row of the weight by its gain."""
     device, packed = gains.device, packing.pack_vector(gains)
-    up = packing.pack_up((packing.unpack_up(own.get("proj_up", device)) * gains[:, None]).to(dtype))
-    if (wcscales := own.optional("wcscales")) is not None:
+    up = packing.pack_up((packing.unpack_up(base.get("proj_up", device)) * gains[:, None]).to(dtype))
+    wcscales = base.optional("wcscales")
+    if wcscales is not None:
         return {"proj_up": up, "wcscales": (wcscales.to(device) * packed).to(dtype)}
     # INT4 kernels would take a `wcscales` too, but Z-Image's fused module does not pass one on.
-    scales = own.get("wscales", device)
+    scales = base.get("wscales", device)
     gained = scales.view(-1, len(scales), 128) * packed.view(-1, 1, 128)
     return {"proj_up": up, "wscales": gained.view(scales.shape).to(dtype)}
 
 
-def _with_column_gains(own: Tensors, gains: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
+def _with_column_gains(base: BaseTensors, gains: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
+    """The packed tensors that multiply each column of the weight by its gain. The kernel divides by the smoothing."""
     device, largest = gains.device, torch.finfo(dtype).max
-    down = packing.pack_down((packing.unpack_down(own.get("proj_down", device)) * gains).to(dtype))
-    smooth = (own.get("smooth_factor", device) / packing.pack_vector(gains)).clamp(-largest, largest)
+    down = packing.pack_down((packing.unpack_down(base.get("proj_down", device)) * gains).to(dtype))
+    smooth = (base.get("smooth_factor", device) / packing.pack_vector(gains)).clamp(-largest, largest)
     return {"proj_down": down, "smooth_factor": smooth.to(dtype)}

@@ -9,21 +9,23 @@ import torch
 from torch import Tensor
 
 from loragraft.deltas import Relative
-from loragraft.layers.base import Layer, Location, Part, class_names
 from loragraft.layers.nunchaku import packing
-from loragraft.layers.nunchaku.fold import Fold
-from loragraft.layers.nunchaku.fusion import fusion_of
-from loragraft.layers.nunchaku.managed import managed_device
-from loragraft.layers.nunchaku.names import renamed_parts, without_ones
-from loragraft.layers.nunchaku.tensors import GELU_SHIFT, Tensors, original_of
-from loragraft.layers.view import InputView
+from loragraft.layers.nunchaku.base_tensors import GELU_SHIFT, BaseTensors, fold_record
+from loragraft.layers.nunchaku.diffusers_names import renamed_parts, without_scale_ones
+from loragraft.layers.nunchaku.fold import FoldRoute
+from loragraft.layers.nunchaku.fused_inputs import find_fused_input
+from loragraft.layers.nunchaku.qwen_offload import qwen_offload_device
+from loragraft.layers.subclasses import class_names
 from loragraft.routes.base import Mount, Route
 from loragraft.routes.branch import Branch, LinearBranch
-from loragraft.routes.intercept import Intercepting
+from loragraft.routes.intercept import InterceptorMount
+from loragraft.routes.layer import InputView, Layer, Location, Part
 from loragraft.routes.stack import Stack, StackLoader
 
 
-class _PackedLayer(Layer):
+class NunchakuLinearLayer(Layer):
+    """The base of Nunchaku's Python layers: their names in adapter files, their device and their tensors."""
+
     prefix = ""
     """What the names of its tensors start with."""
 
@@ -33,35 +35,39 @@ class _PackedLayer(Layer):
 
     @property
     def device(self) -> torch.device:
-        return managed_device(self.lineage[-1]) or super().device
+        return qwen_offload_device(self.lineage[-1]) or super().device
 
-    def tensors(self) -> Tensors:
-        return Tensors(self.lineage, self.prefix)
+    def base_tensors(self) -> BaseTensors:
+        return BaseTensors(self.lineage, self.prefix)
 
     def identity(self) -> Sequence[Tensor]:
-        return (self.tensors().get("qweight"),)
+        return (self.base_tensors().get("qweight"),)
 
 
-class W4A4Layer(_PackedLayer):
-    """W = wcscales · codes · wscales / smooth_factor + proj_up · proj_down, in INT4 or NVFP4."""
+class W4A4Layer(NunchakuLinearLayer):
+    """An `SVDQW4A4Linear`, with INT4 or NVFP4 weights and activations. Discovery makes one for each such module.
+
+    Its weight is `wcscales * codes * wscales / smooth_factor + proj_up @ proj_down`. If a fused kernel runs it in place
+    of its `forward`, a branch would never run, so it can only fold.
+    """
 
     kind = "nunchaku-w4a4"
 
     def __init__(self, location: Location) -> None:
         super().__init__(location)
-        self.fusion = fusion_of(self.name, self.lineage)
-        self.weighted_by = None if self.fusion is None else self.fusion.description
+        self.fused_input = find_fused_input(self.name, self.lineage)
+        self.input_note = self.weighted_by = None if self.fused_input is None else self.fused_input.description
 
     @classmethod
     def matches(cls, module: Any) -> bool:
         return "SVDQW4A4Linear" in class_names(module)
 
     def input_view(self) -> InputView | None:
-        return InputView(self.module) if self.fusion is None else self.fusion.view()
+        return InputView(self.module) if self.fused_input is None else self.fused_input.view()
 
     @property
     def routes(self) -> Sequence[Route]:
-        return (Fold(), _ContiguousBranch(in_reserve=True)) if self.fusion is None else (Fold(),)
+        return (FoldRoute(), _ContiguousBranchRoute(in_reserve=True)) if self.fused_input is None else (FoldRoute(),)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -69,28 +75,34 @@ class W4A4Layer(_PackedLayer):
 
     @property
     def base_rank(self) -> int:
-        original = original_of(self.module)
-        return self.module._parameters[f"{self.prefix}proj_up"].shape[1] if original is None else original.rank
+        record = fold_record(self.module)
+        return self.module._parameters[f"{self.prefix}proj_up"].shape[1] if record is None else record.rank
 
     @property
     def unsigned(self) -> bool:
         return vars(self.module).get("act_unsigned", False)
 
     def dequantize(self) -> Tensor:
-        own, device = self.tensors(), self.device
-        up, down = packing.unpack_up(own.get("proj_up", device)), packing.unpack_down(own.get("proj_down", device))
-        return own.quantized_part(device).addmm_(up.float(), down.float())
+        base, device = self.base_tensors(), self.device
+        up, down = packing.unpack_up(base.get("proj_up", device)), packing.unpack_down(base.get("proj_down", device))
+        return base.quantized_part(device).addmm_(up.float(), down.float())
 
     def bias(self) -> Tensor | None:
-        own, device = self.tensors(), self.device
-        if (packed := own.optional("bias")) is None:
+        base, device = self.base_tensors(), self.device
+        packed = base.optional("bias")
+        if packed is None:
             return None
         bias = packing.unpack_vector(packed.to(device, torch.float32))
-        return bias + GELU_SHIFT * own.quantized_part(device).sum(1) if self.unsigned and self.fusion else bias
+        if self.unsigned and self.fused_input:  # the stored bias also cancels the shift of the input
+            return bias + GELU_SHIFT * base.quantized_part(device).sum(1)
+        return bias
 
 
-class FusedModuleLayer(W4A4Layer):
-    """From nunchaku 1.2 on, Z-Image moves `to_qkv`'s tensors into a module that also normalises and rotates."""
+class ZImageQKVLayer(W4A4Layer):
+    """Z-Image's QKV projection, as discovery finds it from nunchaku 1.2 on.
+
+    There `to_qkv`'s tensors are moved, under a prefix, into a module that also normalises and rotates.
+    """
 
     prefix = "qkv_"
 
@@ -103,11 +115,14 @@ class FusedModuleLayer(W4A4Layer):
 
     @property
     def routes(self) -> Sequence[Route]:
-        return (Fold(),)
+        return (FoldRoute(),)
 
 
-class AWQLayer(_PackedLayer):
-    """W = codes · wscales + wzeros. Its kernels have no low-rank channel."""
+class W4A16Layer(NunchakuLinearLayer):
+    """An `AWQW4A16Linear`, which Nunchaku uses for modulation. Discovery makes one for each such module.
+
+    Its weight is `codes * wscales + wzeros`. Its kernels have no low-rank channel, so adapters run as a branch.
+    """
 
     kind = "nunchaku-awq"
 
@@ -117,41 +132,47 @@ class AWQLayer(_PackedLayer):
 
     @property
     def routes(self) -> Sequence[Route]:
-        return (_ContiguousBranch(),)
+        return (_ContiguousBranchRoute(),)
 
     @property
     def dtype(self) -> torch.dtype:
         return self.module.wscales.dtype
 
     def dequantize(self) -> Tensor:
-        own, device = self.tensors(), self.device
-        scales, zeros = (own.get(name, device).T.float()[..., None] for name in ("wscales", "wzeros"))
-        codes = packing.unpack_awq_codes(own.get("qweight", device))
+        base, device = self.base_tensors(), self.device
+        scales, zeros = (base.get(name, device).T.float()[..., None] for name in ("wscales", "wzeros"))
+        codes = packing.unpack_awq_codes(base.get("qweight", device))
         return codes.view(*scales.shape[:2], -1).float().mul_(scales).add_(zeros).flatten(1)
 
     def bias(self) -> Tensor | None:
-        """As adapters know it."""
+        """The bias as diffusers' layer has it, and so as adapters know it."""
         bias = self.added_bias()
         has_ones = any(vars(owner).get("scale_shift") == 0 for owner in self.lineage[1:3])
-        return without_ones(bias) if has_ones and bias is not None else bias
+        return without_scale_ones(bias) if has_ones and bias is not None else bias
 
     def added_bias(self) -> Tensor | None:
+        """The bias that the kernel adds. In a modulation layer it includes the 1 of `1 + scale`."""
         return super().bias()
 
 
-class _ContiguousBranch(Branch):
-    """A branch that rotates or scales the input calls the layer on rows of its own making."""
+class _ContiguousBranchRoute(Branch):
+    """The branch route that Nunchaku's layers offer the planner.
+
+    A term that rotates or scales the input calls the layer on a tensor that the branch has made. Nunchaku's kernels
+    ignore strides and dtypes, and return garbage unless it is contiguous and of the layer's dtype.
+    """
 
     def build(self, layer: Layer, stack: Stack) -> Mount:
         if not any(isinstance(term, Relative) for term in stack.others):
             return super().build(layer, stack)
-        branch = _ContiguousRows(layer, StackLoader(stack, layer.device, layer.dtype), stack)
-        if isinstance(layer, AWQLayer):
+        branch = _ContiguousLinearBranch(layer, StackLoader(stack, layer.device, layer.dtype), stack)
+        if isinstance(layer, W4A16Layer):
             branch.base_bias = layer.added_bias()
-        return Intercepting(layer.module, branch)
+        return InterceptorMount(layer.module, branch)
 
 
-class _ContiguousRows(LinearBranch):
+class _ContiguousLinearBranch(LinearBranch):
+    """The branch that `_ContiguousBranchRoute` builds for such terms. It converts each input for the kernel."""
+
     def run_relative(self, forward: Callable[[Tensor], Tensor], x: Tensor, held: Any) -> Tensor:
-        # The kernels ignore strides and dtypes.
         return super().run_relative(lambda rows: forward(rows.to(x.dtype).contiguous()), x, held)

@@ -14,6 +14,8 @@ TILE = 16  # ranks come in whole tiles; the kernels abort the process on any oth
 
 
 class _Layout(NamedTuple):
+    """One tensor's storage order, for the functions below: the sizes of its digits, and their stored order."""
+
     digits: tuple[int, ...]
     order: tuple[int, ...]
 
@@ -47,7 +49,8 @@ def unpack_vector(packed: Tensor) -> Tensor:
 
 def up_tiles(up: Tensor) -> Tensor:
     """(out, rank) in stored order, as a view if the rank is whole tiles, else padded with zeros."""
-    if spare := -up.shape[1] % TILE:
+    spare = -up.shape[1] % TILE
+    if spare:
         up = torch.nn.functional.pad(up, (0, spare))
     return _up(*up.shape).pack(up)
 
@@ -62,8 +65,9 @@ def unpack_up(packed: Tensor) -> Tensor:
 
 
 def down_tiles(down: Tensor) -> Tensor:
-    """(rank, in), likewise."""
-    if spare := -down.shape[0] % TILE:
+    """(rank, in) in stored order, as a view if the rank is whole tiles, else padded with zeros."""
+    spare = -down.shape[0] % TILE
+    if spare:
         down = torch.nn.functional.pad(down, (0, 0, 0, spare))
     return _down(*down.shape).pack(down)
 

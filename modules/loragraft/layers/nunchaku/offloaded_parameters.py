@@ -13,11 +13,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from loragraft.layers import offload
+from loragraft.routes import offload
 
 
-class Storage:
-    """A module's parameters, as they are offloaded now. It holds the module, so it must not be kept."""
+class OffloadedParameters:
+    """One module's parameters, read and replaced for `BaseTensors` wherever they are offloaded.
+
+    It knows the records of accelerate's hooks (1.16) and of diffusers' group offloading (0.43). It holds the module, so
+    it must not be kept.
+    """
 
     def __init__(self, lineage: Sequence[nn.Module]) -> None:
         self.module: Any = lineage[0]
@@ -35,22 +39,26 @@ class Storage:
                 return parameter.data.cpu()  # the offloader's stream will reuse this memory
         return self._hooks[0].weights_map[name] if self._hooks and parameter.is_meta else parameter.data
 
-    def sole_copy(self, name: str) -> Tensor | None:
-        """The parameter's values, if it is enough to change them in place."""
+    def in_place_target(self, name: str) -> Tensor | None:
+        """The parameter's values, or None if an offloader has a copy or inference mode forbids writing to them."""
         values = self.module._parameters[name].data
         return None if self._hooks or self._groups or values.is_inference() else values
 
     def write(self, name: str, values: Tensor) -> None:
         """Give a parameter new values, where its old ones rest. It stays the object that offloaders know."""
         parameter = self.module._parameters[name]
-        values, home = values.to(parameter.dtype).contiguous(), parameter.device
+        values = values.to(parameter.dtype).contiguous()
+        home = parameter.device
         for hook in self._hooks:
-            if not isinstance(hook.weights_map, ChainMap):  # it is shared by all layers, and may be on disk
+            # Accelerate's map is shared by all layers and may be on disk, so new values go in a dict in front of it.
+            if not isinstance(hook.weights_map, ChainMap):
                 hook.weights_map = ChainMap({}, hook.weights_map)
             hook.weights_map[name] = values.cpu()
         for group in self._groups:
-            if (record := group.cpu_param_dict.get(parameter)) is not None:
-                values = group.cpu_param_dict[parameter] = _pinned(values) if record.is_pinned() else values.cpu()
+            cpu_copy = group.cpu_param_dict.get(parameter)
+            if cpu_copy is not None:
+                values = _pinned(values) if cpu_copy.is_pinned() else values.cpu()
+                group.cpu_param_dict[parameter] = values
             if _is_on_disk(group, parameter):  # the file is written only once, so from now on this stays in memory
                 _take_off_disk(group, parameter)
                 home = torch.device(group.onload_device)
@@ -58,15 +66,15 @@ class Storage:
 
     def add(self, name: str, sibling: str) -> None:
         """Make an empty parameter that is offloaded as `sibling` is."""
-        model = self.module._parameters[sibling]
-        parameter = nn.Parameter(model.new_empty(0), requires_grad=False)
+        template = self.module._parameters[sibling]
+        parameter = nn.Parameter(template.new_empty(0), requires_grad=False)
         for hook in self._hooks:
             hook.original_devices[name] = hook.original_devices[sibling]
         for group in self._groups:
-            if any(each is model for each in group.parameters):
+            if any(each is template for each in group.parameters):
                 group.parameters.append(parameter)
-            if model in group.cpu_param_dict:
-                group.cpu_param_dict[parameter] = group.cpu_param_dict[model]
+            if template in group.cpu_param_dict:
+                group.cpu_param_dict[parameter] = group.cpu_param_dict[template]
             if group.offload_to_disk_path is not None:
                 parameter.data = parameter.data.to(group.onload_device)
         setattr(self.module, name, parameter)

@@ -10,20 +10,24 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
-from loragraft.layers.base import class_names
-from loragraft.layers.view import InputView
+from loragraft.layers.subclasses import class_names
 from loragraft.routes.intercept import bare_forward
+from loragraft.routes.layer import InputView
 
 IMAGE, TEXT = (0, "hidden_states"), (1, "encoder_hidden_states")
 QKV_INPUTS = {"to_qkv": IMAGE, "qkv_proj": IMAGE, "add_qkv_proj": TEXT, "to_added_qkv": TEXT}
 CALL_THEIR_QKV = {"NunchakuQwenAttention", "NunchakuZImageAttention", "NunchakuSDXLAttention"}
-"""Any other attention is taken to skip it: a fold works either way, while a branch there would do nothing."""
+"""Attentions known to call their QKV layer. Others are assumed not to, as a branch there might silently not run."""
 FUSED_MLPS = {"NunchakuFeedForward", "NunchakuQwenFeedForward"}
 
 
 @dataclass(frozen=True)
-class Fusion:
-    """The layer's input is that `argument` (position, keyword) of `caller`, or what `fc1` and a GELU make of it."""
+class FusedInput:
+    """Where the input of a layer inside a fused kernel can be seen. `W4A4Layer` gives capture a view of it.
+
+    The input is that `argument` (position, keyword) of the module `caller`. For the second layer of an MLP it is
+    recomputed from that argument, through `fc1` and a GELU.
+    """
 
     caller: weakref.ref[nn.Module]
     argument: tuple[int, str] = IMAGE
@@ -49,21 +53,24 @@ class Fusion:
         return functional.gelu(bare_forward(fc1, batch)[0], approximate="tanh")
 
 
-def fusion_of(name: str, lineage: Sequence[Any]) -> Fusion | None:
-    """None for a layer that is really called."""
+def find_fused_input(name: str, lineage: Sequence[Any]) -> FusedInput | None:
+    """How to see the input of the layer of this name, or None if its `forward` is really called."""
     if len(lineage) == 1:
         return None
     leaf, parent = name.rpartition(".")[2], lineage[1]
     if leaf in QKV_INPUTS and hasattr(parent, "processor") and not class_names(parent) & CALL_THEIR_QKV:
-        return Fusion(weakref.ref(parent), QKV_INPUTS[leaf])
+        return FusedInput(weakref.ref(parent), QKV_INPUTS[leaf])
     if leaf in ("mlp_fc1", "mlp_fc2") and hasattr(parent, "act_mlp"):  # a single block's attention reads the same rows
-        return Fusion(weakref.ref(parent.attn), fc1=weakref.ref(parent.mlp_fc1) if leaf == "mlp_fc2" else None)
-    depth = next((end.count(".") + 1 for end in ("net.0.proj", "net.2") if f".{name}".endswith(f".{end}")), None)
-    if depth is not None and _is_fused(mlp := lineage[depth]):
-        return Fusion(weakref.ref(mlp), fc1=weakref.ref(mlp.net[0].proj) if leaf == "2" else None)
+        return FusedInput(weakref.ref(parent.attn), fc1=weakref.ref(parent.mlp_fc1) if leaf == "mlp_fc2" else None)
+    if f".{name}".endswith(".net.0.proj") and _is_fused(lineage[3]):
+        return FusedInput(weakref.ref(lineage[3]))
+    if f".{name}".endswith(".net.2") and _is_fused(lineage[2]):
+        mlp = lineage[2]
+        return FusedInput(weakref.ref(mlp), fc1=weakref.ref(mlp.net[0].proj))
     return None
 
 
 def _is_fused(mlp: Any) -> bool:
+    """Whether one kernel runs both layers and the GELU. Only that kernel makes unsigned inputs."""
     unsigned = any(getattr(module, "act_unsigned", False) for module in mlp.net)
     return (unsigned or bool(class_names(mlp) & FUSED_MLPS)) and "GELU" in class_names(mlp.net[0])

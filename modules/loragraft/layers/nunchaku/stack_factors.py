@@ -1,9 +1,10 @@
-"""What a stack comes to in a low-rank channel, at its present strengths: two factors, gains and a bias."""
+"""A stack of adapters in the form that a fold needs: two low-rank factors, row or column gains, and a bias."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from loragraft.layers.nunchaku.packing import TILE
 from loragraft.routes.stack import Stack
 
 MAX_RANK = 1024
-"""The kernels have scales for 64 tiles of 16 ranks. Past that they return garbage."""
+"""The kernels' limit (`MAX_RANK` in lora.cuh). Nothing checks it there: past it they return garbage."""
 
 
 def fold_cost(size: tuple[int, int], terms: Sequence[Term], free_ranks: int, gains: bool) -> float | None:
@@ -35,27 +36,35 @@ def _are_gains(terms: Sequence[Term]) -> bool:
     return len(gains) == len(terms) and one_sided
 
 
-class Folding:
-    """Strength goes into `down`, the smaller factor of a fused layer, so that a change of it leaves `up` alone."""
+class StackFactors:
+    """One layer's stack as factors, gains and a bias at its present strengths. Both fold routes read it.
+
+    Strength is multiplied into `down`, so that a change of strength rewrites only that factor. In a fused QKV layer it
+    is the smaller of the two.
+    """
 
     def __init__(self, stack: Stack) -> None:
         self.stack = stack
         terms = [(term, slot) for delta, slot in stack.deltas for term in delta.terms]
         self.gains = [(term, slot) for term, slot in terms if isinstance(term, Relative)]
-        self.channels = [(term, slot) for term, slot in terms if isinstance(term, LowRank) and term.rank]
-        self.rank = -(-sum(term.rank for term, _ in self.channels) // TILE) * TILE
-        self.is_low_rank = bool(self.channels) and not self.gains and not stack.biases
+        self.low_rank_terms = [(term, slot) for term, slot in terms if isinstance(term, LowRank) and term.rank]
+        rank = sum(term.rank for term, _ in self.low_rank_terms)
+        self.padded_rank = math.ceil(rank / TILE) * TILE
+        self.is_low_rank = bool(self.low_rank_terms) and not self.gains and not stack.biases
 
     def up(self, device: torch.device, dtype: torch.dtype) -> Tensor:
-        """(out, rank)."""
-        factors = [_scaled(term.up.to(device), _share_of_up(term.scale, dtype), dtype) for term, _ in self.channels]
+        """The terms' up factors side by side, (out, rank), not yet padded to whole tiles."""
+        factors = [
+            _scaled(term.up.to(device), _scale_for_up(term.scale, dtype), dtype) for term, _ in self.low_rank_terms
+        ]
         return _cat(factors, 1)
 
-    def down(self, device: torch.device, dtype: torch.dtype, at_one: bool = False) -> Tensor:
-        """(rank, in); `at_one` leaves the strengths out."""
+    def down(self, device: torch.device, dtype: torch.dtype, unit_strength: bool = False) -> Tensor:
+        """The terms' down factors, (rank, in), times their strengths unless `unit_strength` is set."""
         factors = []
-        for term, slot in self.channels:
-            scale = term.scale / _share_of_up(term.scale, dtype) * (1 if at_one else self._strength(slot))
+        for term, slot in self.low_rank_terms:
+            strength = 1 if unit_strength else self._strength(slot)
+            scale = term.scale / _scale_for_up(term.scale, dtype) * strength
             factors.append(_scaled(term.down.to(device), scale, dtype))
         return _cat(factors, 0)
 
@@ -66,7 +75,8 @@ class Folding:
         """What the base weight's rows ("left") or columns ("right") are multiplied by, in float32."""
         total = None
         for term, slot in self.gains:
-            if (offset := _offset(term, side)) is not None:
+            offset = _offset(term, side)
+            if offset is not None:
                 change = offset.values.to(device, torch.float32) * (offset.scale * term.scale * self._strength(slot))
                 total = change + (1 if total is None else total)
         return total
@@ -87,7 +97,8 @@ class Folding:
 def _offset(term: Relative, side: str) -> Diagonal | None:
     if term.left is None and term.right is None:  # a multiple of the whole weight
         return Diagonal(torch.ones(term.shape[0])) if side == "left" else None
-    return getattr(term, side)
+    offset = term.left if side == "left" else term.right
+    return cast("Diagonal | None", offset)  # `fold_cost` admits no other kind
 
 
 def _cat(factors: list[Tensor], dim: int) -> Tensor:
@@ -95,12 +106,12 @@ def _cat(factors: list[Tensor], dim: int) -> Tensor:
 
 
 def _scaled(factor: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
-    """Rounded once: torch multiplies 16-bit tensors by a number in float32."""
+    """The scaled factor in `dtype`, rounded only once: torch multiplies 16-bit tensors by a number in float32."""
     if scale == 1:
         return factor.to(dtype)
     return factor * scale if factor.dtype == dtype else (factor.float() * scale).to(dtype)
 
 
-def _share_of_up(scale: float, dtype: torch.dtype) -> float:
-    """float16 has little range, so there each factor takes half of the scale's exponent."""
+def _scale_for_up(scale: float, dtype: torch.dtype) -> float:
+    """The part of a term's scale that goes into `up`. float16 has little range, so there the factors share it."""
     return 2.0 ** (math.frexp(scale)[1] // 2) if dtype == torch.float16 else 1.0

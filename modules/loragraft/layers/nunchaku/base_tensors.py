@@ -1,4 +1,4 @@
-"""A layer's packed tensors as the checkpoint had them, whatever is folded into them now."""
+"""Reading a Python layer's tensors as the checkpoint had them, changing them for a fold, and putting them back."""
 
 from __future__ import annotations
 
@@ -13,19 +13,23 @@ import torch
 from torch import Tensor, nn
 
 from loragraft.layers.nunchaku import packing
-from loragraft.layers.nunchaku.storage import Storage
+from loragraft.layers.nunchaku.offloaded_parameters import OffloadedParameters
 
 FACTORS = ("proj_down", "proj_up")
 INT4_LEVELS = (*range(8), *range(-8, 0))
 E2M1_LEVELS = tuple(sign * level for sign in (1, -1) for level in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
 GELU_SHIFT = 0.171875
 """What the fused MLP adds to an unsigned layer's input. The layer's stored bias cancels it."""
-_ORIGINAL = "_loragraft_original"
+_FOLD_RECORD = "_loragraft_original"
 
 
 @dataclass
-class Original:
-    """What a folded layer was. Its own ranks stay in front of the adapters', so only what gains change is copied."""
+class FoldRecord:
+    """What it takes to undo a fold. `BaseTensors` keeps one on each folded module.
+
+    The checkpoint's `rank` ranks stay in front of the adapters', so `copies` holds only tensors that gains or a bias
+    changed, with None for one that the checkpoint lacked. `owner` is the id of the mount whose fold this is.
+    """
 
     rank: int
     prefix: str
@@ -33,11 +37,12 @@ class Original:
     copies: dict[str, Tensor | None] = field(default_factory=dict)
 
     def recover(self, name: str, current: Tensor | None) -> Tensor | None:
+        """The checkpoint's tensor, given the one that the module has now."""
         if name in self.copies:
             return self.copies[name]
         return packing.first_ranks(current, self.rank) if name in FACTORS and current is not None else current
 
-    def __deepcopy__(self, memo: object) -> Original:
+    def __deepcopy__(self, memo: object) -> FoldRecord:
         return replace(self, copies=dict(self.copies))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -45,20 +50,24 @@ class Original:
         return vars(self)
 
 
-def original_of(module: nn.Module) -> Original | None:
-    return vars(module).get(_ORIGINAL)
+def fold_record(module: nn.Module) -> FoldRecord | None:
+    return vars(module).get(_FOLD_RECORD)
 
 
-class Tensors:
-    """For one piece of work on one layer. `prefix` is what the names of its parameters start with."""
+class BaseTensors:
+    """A Python layer's packed tensors. Layers read the checkpoint's values through it, and `FoldMount` writes.
+
+    `prefix` is what the names of the parameters start with. It holds the module, so make a new one for each use.
+    """
 
     def __init__(self, lineage: Sequence[nn.Module], prefix: str) -> None:
-        self.storage, self.prefix = Storage(lineage), prefix
-        self.module = self.storage.module
+        self.parameters, self.prefix = OffloadedParameters(lineage), prefix
+        self.module = self.parameters.module
 
     def optional(self, name: str) -> Tensor | None:
-        current, original = self.storage.read(self.prefix + name), original_of(self.module)
-        return current if original is None else original.recover(name, current)
+        current = self.parameters.read(self.prefix + name)
+        record = fold_record(self.module)
+        return current if record is None else record.recover(name, current)
 
     def get(self, name: str, device: torch.device | None = None) -> Tensor:
         tensor = self.optional(name)
@@ -75,9 +84,8 @@ class Tensors:
         scales = packing.unpack_scales(tensor("wscales"))
         if self.optional("wcscales") is not None:
             scales = scales * packing.unpack_vector(tensor("wcscales"))[:, None]
-        if fp4:  # a parameter in diffusers, a number elsewhere
-            whole = self.optional("wtscale")
-            scales = scales * float((getattr(self.module, "wtscale", None) or 1) if whole is None else whole)
+        if fp4:
+            scales = scales * self._wtscale()
         levels = torch.tensor(E2M1_LEVELS if fp4 else INT4_LEVELS, dtype=torch.float32, device=device)
         weight = levels[packing.unpack_codes(tensor("qweight")).int()]
         weight.view(*scales.shape, -1).mul_(scales[..., None])
@@ -85,72 +93,88 @@ class Tensors:
 
     def begin_fold(self, owner: int) -> None:
         self.unfold()
-        vars(self.module)[_ORIGINAL] = Original(self._rank("proj_up"), self.prefix, owner)
-        self.module._register_state_dict_hook(_save_original)
+        vars(self.module)[_FOLD_RECORD] = FoldRecord(self._rank("proj_up"), self.prefix, owner)
+        self.module._register_state_dict_hook(_omit_fold_from_state_dict)
 
     def keep_copies(self, names: Iterable[str]) -> None:
-        """Before they are changed in any other way than by more ranks."""
-        copies = vars(self.module)[_ORIGINAL].copies
+        """Save these tensors for `unfold`. Call it before changing them in any other way than by appending ranks."""
+        copies = vars(self.module)[_FOLD_RECORD].copies
         for name in set(names) - copies.keys():
             values = self.optional(name)
             copies[name] = None if values is None else values.to("cpu", copy=True)
 
     def put(self, name: str, values: Tensor | None) -> None:
+        """Replace a parameter. It is added if the layer has none of that name, and dropped if `values` is None."""
         key = self.prefix + name
         if values is None:
-            self.storage.drop(key)
+            self.parameters.drop(key)
             return
         if self.module._parameters.get(key) is None:
-            self.storage.add(key, sibling=f"{self.prefix}smooth_factor")
-        self.storage.write(key, values)
+            self.parameters.add(key, sibling=f"{self.prefix}smooth_factor")
+        self.parameters.write(key, values)
         if name == "proj_down":
-            self.follow_rank()
+            self.sync_rank_attribute()
 
-    def follow_rank(self) -> None:
+    def sync_rank_attribute(self) -> None:
         _set_rank(self.module, self._rank("proj_down"))
 
     def unfold(self) -> None:
         """Put the layer back, from any state that an interrupt may have left."""
-        if (original := original_of(self.module)) is not None:
-            for name in {*(name for name in FACTORS if self._rank(name) != original.rank), *original.copies}:
-                self.put(name, self.optional(name))
-            forget_fold(self.module)
+        record = fold_record(self.module)
+        if record is None:
+            return
+        widened = [name for name in FACTORS if self._rank(name) != record.rank]
+        for name in {*widened, *record.copies}:
+            self.put(name, self.optional(name))
+        forget_fold(self.module)
+
+    def _wtscale(self) -> float:
+        """NVFP4's scale of the whole weight: a parameter in diffusers, a plain number in nunchaku."""
+        parameter = self.optional("wtscale")
+        if parameter is not None:
+            return float(parameter)
+        return float(getattr(self.module, "wtscale", None) or 1)
 
     def _rank(self, factor: str) -> int:
         return self.module._parameters[self.prefix + factor].shape[1]
 
 
 def forget_fold(module: Any) -> None:
-    """Undo all of a fold but its tensors."""
-    if (original := original_of(module)) is not None:
-        _set_rank(module, original.rank)
-        for key in [key for key, hook in module._state_dict_hooks.items() if hook is _save_original]:
+    """Remove a fold's record and `state_dict` hook, and reset `rank`. The tensors are left as they are."""
+    record = fold_record(module)
+    if record is not None:
+        _set_rank(module, record.rank)
+        for key in [key for key, hook in module._state_dict_hooks.items() if hook is _omit_fold_from_state_dict]:
             del module._state_dict_hooks[key]
-        del vars(module)[_ORIGINAL]
+        del vars(module)[_FOLD_RECORD]
 
 
 def _set_rank(module: nn.Module, rank: int) -> None:
-    """diffusers sizes a kernel's buffer by it."""
+    """diffusers' layer sizes a kernel's buffer by its `rank` attribute. A stale one aborts the process."""
     if "rank" in vars(module):
         vars(module)["rank"] = rank
 
 
-def _save_original(module: nn.Module, state: dict[str, Tensor], path: str, metadata: object) -> None:
+def _omit_fold_from_state_dict(module: nn.Module, state: dict[str, Tensor], path: str, metadata: object) -> None:
     """`state_dict`, and so every way to save a model, gives the layer without its adapters."""
-    original = original_of(module)
-    if original is None or _is_offloading():
+    record = fold_record(module)
+    if record is None or _is_offloading():
         return
-    for name in {*FACTORS, *original.copies}:
-        key = path + original.prefix + name
+    for name in {*FACTORS, *record.copies}:
+        key = path + record.prefix + name
         if key in state:
-            if (values := original.recover(name, state[key].detach())) is None:
+            values = record.recover(name, state[key].detach())
+            if values is None:
                 del state[key]
             else:
                 state[key] = values.to(state[key].device, state[key].dtype)
 
 
 def _is_offloading() -> bool:
-    """Accelerate takes the weights that it will page in from `state_dict`, and must get them as they are."""
+    """Whether accelerate is the caller of `state_dict`.
+
+    Accelerate (1.16) takes from there the weights that it will page in, so it has to get them with the fold.
+    """
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_globals.get("__name__") != "accelerate.big_modeling":
         frame = frame.f_back
