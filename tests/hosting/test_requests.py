@@ -29,7 +29,8 @@ def counting(monkeypatch, module, name):
 
 
 @ROUTES
-def test_u17_alternating_sets_neither_drift_nor_grow(model, lora, lokr, route):
+def test_alternating_sets_neither_drift_nor_grow(model, lora, lokr, route):
+    """User case U17."""
     graft, rounds = attach(model, route=route, rank=8), []
     for index in range(100):
         seen = []
@@ -41,7 +42,8 @@ def test_u17_alternating_sets_neither_drift_nor_grow(model, lora, lokr, route):
     assert rounds[0] == rounds[-1]
 
 
-def test_u18_neither_a_new_strength_nor_a_return_reads_or_solves(model, lora, lokr, monkeypatch):
+def test_neither_a_new_strength_nor_a_return_reads_or_solves(model, lora, lokr, monkeypatch):
+    """User case U18."""
     reads, solves = counting(monkeypatch, prepare, "resolve"), counting(monkeypatch, compression, "solve")
     graft = attach(model, mode="svd", rank=8)
     graft.apply({lokr: 1.0})
@@ -53,7 +55,8 @@ def test_u18_neither_a_new_strength_nor_a_return_reads_or_solves(model, lora, lo
 
 
 @ROUTES
-def test_u22_a_slider_is_linear_and_zero_is_the_base(model, tmp_path, route):
+def test_a_slider_is_linear_and_zero_is_the_base(model, tmp_path, route):
+    """User case U22."""
     names = linears(model, "transformer_blocks.0.attn")
     deltas = write_lora(path := tmp_path / "slider.safetensors", model, names, size=0.5)
     base, graft = run_flux(model), attach(model, route=route)
@@ -67,7 +70,8 @@ def test_u22_a_slider_is_linear_and_zero_is_the_base(model, tmp_path, route):
 
 
 @ROUTES
-def test_u27_each_adapter_of_a_stack_keeps_its_strength(model, tmp_path, route):
+def test_each_adapter_of_a_stack_keeps_its_strength(model, tmp_path, route):
+    """User case U27."""
     a, b, names = tmp_path / "a.safetensors", tmp_path / "b.safetensors", linears(model, "blocks.1")
     first = write_lora(a, model, [name for name in names if "attn" in name], rank=4, seed=1)
     second = write_lora(b, model, names, rank=16, seed=2)

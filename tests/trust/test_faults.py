@@ -82,7 +82,8 @@ def test_an_interrupt_or_lack_of_memory_in_any_function_leaves_the_previous_requ
     assert torch.equal(run(model), after)
 
 
-def test_u21_a_failed_allocation_on_the_third_layer_patches_nothing(tmp_path, monkeypatch):
+def test_a_failed_allocation_on_the_third_layer_patches_nothing(tmp_path, monkeypatch):
+    """User case U21."""
     model, path = Mixed(["bnb-nf4"] * 4), adapters(tmp_path, ["dora"], 4)["dora"]
     base, load, loaded = run(model), Stack.load, []
 

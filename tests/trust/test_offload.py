@@ -1,4 +1,4 @@
-"""U20: every offload mode, switched on before or after an adapter, gives the result of no offload.
+"""Every offload mode, switched on before or after an adapter, gives the result of no offload. (User case U20.)
 
 On a CPU the hooks run but nothing moves; the `gpu` cases are the ones that move tensors.
 """

@@ -8,7 +8,8 @@ SQUEEZED = {"loragraft_mode": "svd", "loragraft_rank": 4}
 HIRES = {"enable_hr": True, "hr_force": True, "hr_second_pass_steps": 4, "hr_denoising_strength": 0.9}
 
 
-def test_removing_the_tag_gives_the_base_image(webui):  # U16
+def test_removing_the_tag_gives_the_base_image(webui):
+    """User case U16."""
     webui.picture()
     weights = webui.probe("weights")
     assert webui.picture("<lora:gold:0.8>").distance(webui.base) > 5
@@ -20,7 +21,8 @@ def test_removing_the_tag_gives_the_base_image(webui):  # U16
     assert not [name for name in after.fields if "lora" in name.lower()]
 
 
-def test_every_image_has_the_adapter_exactly_once(webui):  # U09
+def test_every_image_has_the_adapter_exactly_once(webui):
+    """User case U09."""
     assert [webui.picture("<lora:gold:1>") for _ in range(2)] == [webui.gold] * 2
     alone = [webui.picture("<lora:gold:1>", seed=seed) for seed in (1, 2, 3)]
     assert webui.pictures("<lora:gold:1>", n_iter=3) == alone
@@ -113,7 +115,8 @@ def test_hires_keeps_the_adapters_or_takes_its_own(webui):
     assert broken == dropped and broken.fields["loragraft hires"].startswith("failed")
 
 
-def test_text_encoder_changes_are_never_served_from_a_cache(webui):  # U26
+def test_text_encoder_changes_are_never_served_from_a_cache(webui):
+    """User case U26."""
     assert webui.picture("<lora:worded:1>") == webui.gold
     assert "text-encoder layers are off" in webui.get("loragraft/report")["remarks"][0]
     webui.post("options", lora_apply_te=True)
