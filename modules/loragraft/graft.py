@@ -15,8 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from loragraft.calibration import Calibration, Calibrator
-from loragraft.calibration.status import Status
+from loragraft.calibration import Calibration, Calibrator, Status
 from loragraft.host import Host, is_text_encoder
 from loragraft.hosting.mounting import MountedRequest
 from loragraft.hosting.plan import RequestPlan, plan_request

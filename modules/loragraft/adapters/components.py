@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from loragraft.adapters import dialects
-from loragraft.adapters.names import Names
+from loragraft.adapters.layer_index import LayerIndex
 from loragraft.deltas import Component
 from loragraft.files.header import refusal
 from loragraft.host import DENOISERS, has_two_experts
@@ -19,17 +19,17 @@ class Components:
 
     def __init__(self, path: Path, components: Mapping[str, Component], chosen: str | None, prefixes: set[str]) -> None:
         self._path = path
-        self.names = {name: Names(component) for name, component in components.items()}
+        self.names = {name: LayerIndex(component) for name, component in components.items()}
         self._bare = self.names.get("") if len(self.names) == 1 else None
         if chosen is not None and chosen not in self.names and not self._bare:
             raise refusal(path, f"the model has no component {chosen!r}; it has {', '.join(self.names)}")
         self._chosen = chosen
         self._for_both_denoisers = has_two_experts(prefixes)
-        self._known: dict[str, list[Names]] = {}
+        self._known: dict[str, list[LayerIndex]] = {}
         self.prefixes = (*self.names, "transformer")
 
     @property
-    def denoiser(self) -> Names | None:
+    def denoiser(self) -> LayerIndex | None:
         if self._bare:
             return self._bare
         named = [self._chosen, *DENOISERS, *(n for n in self.names if "transformer" in n or "unet" in n), "prior"]
@@ -40,13 +40,13 @@ class Components:
         """Wan 2.2's two denoisers have the same layers, and an adapter is trained for one of them."""
         return self._chosen is None and has_two_experts(self.names)
 
-    def candidates(self, component: str) -> list[Names]:
+    def candidates(self, component: str) -> list[LayerIndex]:
         """Where to look for a key with this prefix, best first."""
         if component not in self._known:
             self._known[component] = [names for names in self._search(component) if names]
         return self._known[component]
 
-    def require_choice(self, component: str, found_in: Names) -> None:
+    def require_choice(self, component: str, found_in: LayerIndex) -> None:
         if self.undecided and component not in self.names and found_in is self.denoiser:
             raise refusal(
                 self._path,
@@ -54,7 +54,7 @@ class Components:
                 "'transformer' (high noise) or 'transformer_2' (low noise)",
             )
 
-    def _search(self, component: str) -> list[Names | None]:
+    def _search(self, component: str) -> list[LayerIndex | None]:
         if self._bare:
             is_denoiser = dialects.is_text(component) and self._bare.recognised
             return [] if is_denoiser else [self._bare]
@@ -71,7 +71,7 @@ class Components:
             return [self.names[component]]
         return [] if component == "transformer_2" and not self._chosen else [self.denoiser]
 
-    def _encoders(self, component: str) -> list[Names]:
+    def _encoders(self, component: str) -> list[LayerIndex]:
         if component in self.names:
             return [self.names[component]]
         encoders = [names for name, names in sorted(self.names.items()) if dialects.is_text(name)]

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from loragraft.adapters import files_of
 from loragraft.errors import AdapterError
+from loragraft.files.stamp import file_stamp
 from loragraft.host import is_text_encoder
 from loragraft.settings import Use, is_rank
 
@@ -35,8 +36,7 @@ class RequestedAdapter:
 
     def stamp(self) -> tuple[object, ...]:
         """Changes whenever a file of the adapter is replaced or written, whatever its name and dates say."""
-        stats = [(file.absolute(), file.stat()) for file in files_of(self.path)]
-        return tuple((file, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for file, s in stats)
+        return tuple((file.absolute(), file_stamp(file)) for file in files_of(self.path))
 
     def strengths(self, names: tuple[Name, ...]) -> list[float]:
         use, blocks = self.use, self.use.blocks or {}
