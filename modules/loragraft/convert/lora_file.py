@@ -12,7 +12,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from loragraft.adapters.names import Names
+from loragraft.adapters.layer_index import LayerIndex
 from loragraft.calibration import Calibration, weighting_for
 from loragraft.convert.lora_keys import keys_of, peft_metadata, required_neighbours
 from loragraft.deltas import Component, LowRank, Weighting
@@ -145,7 +145,7 @@ def full_name(site: LayerSite) -> str:
 
 def fused_copies(model: Model) -> set[object]:
     """The sites that `fuse_qkv_projections` added. A file names their parts, and reaches both."""
-    return {span.site for component in model.components.values() for span in Names(component).copies.values()}
+    return {span.site for component in model.components.values() for span in LayerIndex(component).copies.values()}
 
 
 def weighting_of(site: LayerSite, calibration: Calibration | None, kind: str) -> Weighting | None:

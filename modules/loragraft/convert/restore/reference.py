@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from loragraft.adapters.families import Misfit
-from loragraft.adapters.names import Names
-from loragraft.adapters.target import Target
+from loragraft.adapters.layer_index import LayerIndex
+from loragraft.adapters.target_rows import TargetRows
 from loragraft.calibration.fingerprint import component_fingerprint
 from loragraft.convert.lora_keys import prefix_of
 from loragraft.deltas import Component, Delta, Dense, Site
@@ -48,7 +48,7 @@ class Reference:
     """
 
     def __init__(self, given: Any, model: Model, components: Sequence[str]) -> None:
-        self._found: dict[Site, list[tuple[ReferenceWeight, Target]]] = {}
+        self._found: dict[Site, list[tuple[ReferenceWeight, TargetRows]]] = {}
         self.identity: list[object] = []
         if isinstance(given, str | os.PathLike):
             self.label = os.fspath(given)
@@ -90,7 +90,7 @@ class Reference:
 
     def _match(self, listing: Sequence[ReferenceWeight], component: Component) -> bool:
         """Under whichever prefix fits most, as a checkpoint may hold several components or a wrapper's level."""
-        names = Names(component)
+        names = LayerIndex(component)
         prefixes = {"", *(".".join([*each.path.split(".")[:depth], ""]) for each in listing for depth in (1, 2))}
         options = (
             list(_find_targets(listing, names, prefix)) for prefix in sorted(prefixes, key=lambda p: (len(p), p))
@@ -177,8 +177,8 @@ def _read(entries: Mapping[str, tuple[TensorReader, TensorInfo]], key: str) -> T
 
 
 def _find_targets(
-    listing: Sequence[ReferenceWeight], names: Names, prefix: str
-) -> Iterator[tuple[ReferenceWeight, Target]]:
+    listing: Sequence[ReferenceWeight], names: LayerIndex, prefix: str
+) -> Iterator[tuple[ReferenceWeight, TargetRows]]:
     for stored in listing:
         try:
             target = names.find(stored.path[len(prefix) :]) if stored.path.startswith(prefix) else None
@@ -188,7 +188,7 @@ def _find_targets(
             yield stored, target
 
 
-def _copy_rows(whole: Tensor, site: Site, target: Target, values: Tensor) -> None:
+def _copy_rows(whole: Tensor, site: Site, target: TargetRows, values: Tensor) -> None:
     """Copy the site's rows out of a tensor that may hold several layers, in another order."""
     matrix = values.reshape(target.shape[0], -1)
     for span, delta in target.cut(Delta((Dense(matrix),)), lambda: matrix):
