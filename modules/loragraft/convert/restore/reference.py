@@ -21,7 +21,8 @@ from loragraft.deltas import Component, Delta, Dense, Site
 from loragraft.errors import AdapterError
 from loragraft.files.header import Header, TensorInfo, read_header
 from loragraft.files.tensors import TensorReader
-from loragraft.layers.discovery import LayerSite, Model, discover
+from loragraft.host import components_of
+from loragraft.layers.discovery import LayerSite, Model
 
 FLOATS = ("float64", "float32", "float16", "bfloat16")
 
@@ -55,7 +56,8 @@ class Reference:
             listings = self._checkpoint_weights(Path(given).expanduser(), model, components)
         else:
             self.label = f"the reference {type(given).__name__}"
-            listings = self._model_weights(discover(given), model, components)
+            # Not `discover`, which needs an object that can be referred to weakly: a reference may be any namespace.
+            listings = self._model_weights(Model(components_of(given)), model, components)
         self.components = [name for name, stored in listings if self._match(stored, model.components[name])]
 
     def refusal(self, cause: str) -> WrongReference:
