@@ -1,6 +1,8 @@
 """Solving many layers at once on a GPU, in bfloat16, with no eigendecomposition.
 
-It serves a delta that needs every rank that it is given, and leaves the others to `single.py`.
+It serves a delta that needs every rank that it is given, and leaves the others to `single.py`: those that lose
+under `MIN_LOSS` of their energy, or whose basis doesn't stay orthonormal. That covers zero, rank-deficient and
+ill-conditioned deltas, and channels some hundred times louder than the rest.
 """
 
 from __future__ import annotations
