@@ -7,15 +7,19 @@ from loragraft.adapters import dialects
 from loragraft.adapters.layer_index import LayerIndex
 from loragraft.deltas import Component
 from loragraft.files.header import refusal
-from loragraft.host import DENOISERS, has_two_experts
+from loragraft.host import DENOISERS, EXPERTS, has_two_experts
 
+_HIGH_NOISE, _LOW_NOISE = EXPERTS
 _CONDITIONERS = ("text_conditioner", "llm_adapter")
 _CLIP_LAYER = "encoder_layers_0_"
 _T5_LAYER = "encoder_block_0_"
 
 
 class Components:
-    """`chosen` takes the denoiser's keys. `prefixes` are the components that the file's keys name."""
+    """A model's components, as the reader of one file searches them for each key's layer.
+
+    chosen: the component that takes the denoiser's keys. prefixes: the components that the file's keys name.
+    """
 
     def __init__(self, path: Path, components: Mapping[str, Component], chosen: str | None, prefixes: set[str]) -> None:
         self._path = path
@@ -51,7 +55,7 @@ class Components:
             raise refusal(
                 self._path,
                 "this model has two denoisers, and the keys do not say which is meant; choose the component "
-                "'transformer' (high noise) or 'transformer_2' (low noise)",
+                f"{_HIGH_NOISE!r} (high noise) or {_LOW_NOISE!r} (low noise)",
             )
 
     def _search(self, component: str) -> list[LayerIndex | None]:
@@ -69,7 +73,7 @@ class Components:
             return [self.names.get(component)] if self._chosen in (None, component) else []
         if component in self.names and not (component in DENOISERS and self._chosen):
             return [self.names[component]]
-        return [] if component == "transformer_2" and not self._chosen else [self.denoiser]
+        return [] if component == _LOW_NOISE and not self._chosen else [self.denoiser]
 
     def _encoders(self, component: str) -> list[LayerIndex]:
         if component in self.names:

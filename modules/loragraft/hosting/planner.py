@@ -70,6 +70,3 @@ class Planner:
 def meta_factors(shape: tuple[int, int], rank: int) -> LowRank:
     """Factors without values, to ask a route what they would cost."""
     return LowRank(torch.empty(shape[0], rank, device="meta"), torch.empty(rank, shape[1], device="meta"))
-
-
-stand_in = meta_factors
