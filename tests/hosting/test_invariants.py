@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 import loragraft
 from loragraft import AdapterError, Settings
 from loragraft.hosting import compression
-from loragraft.layers.base import Layer
+from loragraft.routes.layer import Layer
 from tests.support.files import linears, write_lokr, write_lora
 from tests.support.models import changes, error, run_flux, snapshot
 

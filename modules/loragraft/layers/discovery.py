@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from loragraft.deltas import Component, Site
 from loragraft.deltas.axis import put, take
 from loragraft.host import DiffusersHost, Host, denoisers_among, unwrapped
-from loragraft.host import components_of as components_of
 from loragraft.layers.kinds import KINDS, REVISERS
 from loragraft.layers.plain import ParameterLayer
 from loragraft.routes.layer import Layer, Location, Part
