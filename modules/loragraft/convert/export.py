@@ -36,7 +36,7 @@ from loragraft.solver import Problem, solve_stream
 
 
 @dataclass(eq=False)
-class _WeightChange:
+class _SummedChange:
     """All adapters' change of one weight, at their strengths. `max_rank` is the sum of their limits on its rank."""
 
     site: LayerSite
@@ -68,7 +68,7 @@ def export(
     changes = _gather(request, file, max_rank)
     finished: dict[LayerSite, LayerFactors] = {}
 
-    def finish(change: _WeightChange, factors: LayerFactors) -> None:
+    def finish(change: _SummedChange, factors: LayerFactors) -> None:
         if not factors.exact and settings.mode == "exact" and rank is None:
             raise AdapterError(
                 f'{file.path}: {full_name(change.site)} needs more than rank {settings.rank}, and mode="exact" never '
@@ -89,8 +89,8 @@ def export(
     return file.finish({"sources": json.dumps(sources)}, calibration)
 
 
-def _gather(request: Sequence[RequestedAdapter], file: LoraWriter, rank: int) -> list[_WeightChange]:
-    changes: dict[LayerSite, _WeightChange] = {}
+def _gather(request: Sequence[RequestedAdapter], file: LoraWriter, rank: int) -> list[_SummedChange]:
+    changes: dict[LayerSite, _SummedChange] = {}
     copies = fused_copies(file.model)
     for entry in request:
         adapter = resolve(entry.path, file.model.components, entry.use.component)
@@ -103,7 +103,7 @@ def _gather(request: Sequence[RequestedAdapter], file: LoraWriter, rank: int) ->
                 kind = "a norm or a loose parameter" if site.op == "parameter" else f"of the kind {site.op}"
                 file.skipped.append((full_name(site), f"{kind}, which a plain LoRA can't change ({entry.path.name})"))
                 continue
-            change = changes.setdefault(site, _WeightChange(site))
+            change = changes.setdefault(site, _SummedChange(site))
             change.terms += [term.scaled(strength).to("cpu") for term in delta.terms if term.max_rank]
             change.max_rank += entry.use.max_rank or rank
             if delta.bias is not None:
@@ -114,15 +114,15 @@ def _gather(request: Sequence[RequestedAdapter], file: LoraWriter, rank: int) ->
 
 
 def _factorize(
-    changes: Sequence[_WeightChange],
+    changes: Sequence[_SummedChange],
     rank: int,
     calibration: Calibration | None,
     weighting_kind: str,
-    finish: Callable[[_WeightChange, LayerFactors], None],
+    finish: Callable[[_SummedChange, LayerFactors], None],
 ) -> None:
     """Call `finish` for each change, in any order. Only those that don't fit the rank as they are go to the solver."""
 
-    def problems() -> Iterator[tuple[tuple[_WeightChange, str | None], Problem]]:
+    def problems() -> Iterator[tuple[tuple[_SummedChange, str | None], Problem]]:
         for change in changes:
             terms, site, limit = _bound_terms(change), change.site, min(rank, change.max_rank)
             if not terms:
@@ -141,7 +141,7 @@ def _factorize(
             finish(change, zero_factors(change.site))
 
 
-def _bound_terms(change: _WeightChange) -> list[Term]:
+def _bound_terms(change: _SummedChange) -> list[Term]:
     """Its terms without reference to the weight, all as wide as a control LoRA among them makes the layer."""
     weight = cache(change.site.weight)
     terms = [term.bind(weight) for term in change.terms]
