@@ -25,7 +25,7 @@ GRADIO = ("gradio==3.43.2", "gradio-client==0.5.0")
 """SD.Next's. It installs them without their requirements too, which are too old for everything else."""
 APART = {
     "gptqmodel==7.7.0 threadpoolctl device-smi protobuf pypcre tokenicer logbar defuser": (
-        "tests/layers tests/export/test_restore.py -k gptqmodel"
+        "tests/layers tests/convert/test_restore.py -k gptqmodel"
     ),
     "sdnq==0.2.3": "tests/layers/test_sdnq.py",
 }
