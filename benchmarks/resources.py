@@ -22,7 +22,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
-from loragraft.calibration import sketch
+from loragraft.calibration.capture import sketch
 from loragraft.kernels import launch
 from loragraft.kernels.codes import GROUPED_INTEGERS
 from loragraft.kernels.packing import KRONECKER_RUN, TermKind
@@ -53,7 +53,7 @@ def product() -> None:
 
 
 def capture() -> None:
-    sketch.KernelMeter(sketch.probes(SIZE).to(DTYPE), torch.device("cpu")).measure(half(SIZE, SIZE))
+    sketch.KernelSummer(sketch.projection(SIZE).to(DTYPE), torch.device("cpu")).add(half(SIZE, SIZE))
 
 
 CASES: dict[str, Callable[[], None]] = {

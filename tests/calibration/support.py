@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import loragraft
-from loragraft.calibration.schedule import FORWARDS
+from loragraft.calibration.capture.schedule import FORWARDS
 
 
 def seeded(build, seed=0):
@@ -56,11 +56,11 @@ def generate(model, forwards=FORWARDS, rows=40, start=0):
 
 def finishes_and_frees_its_sums(graft, model, rows=40):
     """Whether a whole automatic capture does, without a garbage collection."""
-    totals = weakref.ref(graft.calibrator._run.capture._totals)
+    accumulator = weakref.ref(graft.calibrator._session.capture._accumulator)
     gc.disable()
     try:
         generate(model, rows=rows)
-        return graft.calibrator.current() is not None and totals() is None
+        return graft.calibrator.current() is not None and accumulator() is None
     finally:
         gc.enable()
 
@@ -88,5 +88,5 @@ def true_moment(*inputs):
     return rows.T @ rows / len(rows)
 
 
-def is_watched(model):
+def is_hooked(model):
     return any("forward" in vars(module) or module._forward_pre_hooks for module in model.modules())

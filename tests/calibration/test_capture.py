@@ -11,8 +11,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from loragraft.calibration import schedule, sketch
-from loragraft.calibration.rows import Patches
+from loragraft.calibration.capture import schedule, sketch
+from loragraft.calibration.capture.inputs import PatchRows
 from tests.calibration.support import (
     Denoiser,
     Pipeline,
@@ -21,7 +21,7 @@ from tests.calibration.support import (
     correlated,
     finishes_and_frees_its_sums,
     generate,
-    is_watched,
+    is_hooked,
     mlp,
     second_moment,
     seeded,
@@ -52,7 +52,7 @@ def test_ordinary_forwards_calibrate_once_and_change_nothing(tmp_path):
 
     again = tiny_flux()
     assert attach(again, tmp_path).calibrator.current().id == graft.calibrator.current().id
-    assert not is_watched(again)
+    assert not is_hooked(again)
 
 
 def test_the_sketch_finds_the_second_moment():
@@ -95,7 +95,7 @@ def test_a_layer_that_saw_few_tokens_or_only_zeros_gets_no_weighting():
 @pytest.mark.parametrize("accelerated", [False, True])
 def test_the_quota_is_spread_over_timesteps_and_both_halves_of_cfg(accelerated, monkeypatch):
     """Channel c is live only on forward c, and its last 48 channels only in the second item of the batch."""
-    monkeypatch.setattr(schedule, "pace", lambda rows, _, pace=schedule.pace: pace(rows, accelerated))
+    monkeypatch.setattr(schedule, "sampling_plan", lambda rows, _, plan=schedule.sampling_plan: plan(rows, accelerated))
     model = seeded(lambda: nn.Linear(96, 8))
     graft = attach(model)
     for step in range(48):
@@ -114,7 +114,7 @@ def test_a_long_schedule_is_followed_to_its_end(steps, passes, least, most):
     model, forwards = seeded(Denoiser), 0
     attach(model)
     timesteps = torch.linspace(1000, 1, steps).repeat_interleave(passes).repeat(3)
-    while is_watched(model):
+    while is_hooked(model):
         model(correlated(8), timestep=timesteps[forwards])
         forwards += 1
     assert least <= forwards <= most + 1  # a layer that never runs leaves no doubt until the next forward starts
@@ -123,13 +123,13 @@ def test_a_long_schedule_is_followed_to_its_end(steps, passes, least, most):
 def test_text_encoders_count_when_they_run_and_hold_nothing_up():
     pipeline = Pipeline(transformer=seeded(Denoiser), text_encoder=mlp(1), text_encoder_2=mlp(2), vae=mlp(3))
     graft = attach(pipeline)
-    assert not is_watched(pipeline.vae)
+    assert not is_hooked(pipeline.vae)
     generate(pipeline.text_encoder, 60, rows=77)
     assert graft.calibrator.current() is None
     generate(pipeline.transformer)
     assert statistic(graft, "text_encoder.0").tokens == 48 * 77
     assert statistic(graft, "text_encoder_2.0") is None and statistic(graft, "transformer.unused") is None
-    assert not is_watched(pipeline.text_encoder_2)
+    assert not is_hooked(pipeline.text_encoder_2)
 
 
 @pytest.mark.parametrize("second_runs", [True, False])
@@ -138,7 +138,10 @@ def test_a_second_denoiser_is_waited_for_but_not_for_ever(second_runs):
     graft = attach(pipeline)
     generate(pipeline.transformer, 60, rows=4)
     assert graft.calibrator.current() is None
-    generate(*((pipeline.transformer_2, 48) if second_runs else (pipeline.transformer, schedule.LONGEST - 60)), rows=4)
+    if second_runs:
+        generate(pipeline.transformer_2, 48, rows=4)
+    else:
+        generate(pipeline.transformer, schedule.MAX_FORWARDS - 60, rows=4)
     assert (statistic(graft, "transformer_2.0") is not None) == second_runs
 
 
@@ -165,16 +168,16 @@ class Overwriting(nn.Module):
 
 
 @pytest.mark.parametrize(
-    ("mode", "rows", "looks"), [(torch.no_grad, 40, 48), (torch.no_grad, 2, 47), (torch.inference_mode, 2, 48)]
+    ("mode", "rows", "calls"), [(torch.no_grad, 40, 48), (torch.no_grad, 2, 47), (torch.inference_mode, 2, 48)]
 )
-def test_an_input_that_is_overwritten_after_its_layer_is_never_read_late(mode, rows, looks):
+def test_an_input_that_is_overwritten_after_its_layer_is_never_read_late(mode, rows, calls):
     model = seeded(Overwriting)
     graft = attach(model)
     with mode():
         for seed in range(48):
             model(correlated(rows, seed=seed).clone())
-    found, inputs = statistic(graft, "first"), [correlated(rows, seed=seed) for seed in range(48 - looks, 48)]
-    assert found.tokens == looks * rows and error(found.rms.square(), true_moment(*inputs).diagonal()) < 1e-5
+    found, inputs = statistic(graft, "first"), [correlated(rows, seed=seed) for seed in range(48 - calls, 48)]
+    assert found.tokens == calls * rows and error(found.rms.square(), true_moment(*inputs).diagonal()) < 1e-5
 
 
 def test_no_large_input_is_kept_alive():
@@ -186,11 +189,11 @@ def test_no_large_input_is_kept_alive():
     assert storage.expired()
 
 
-def test_a_layer_that_shares_an_input_is_left_alone_after_the_survey():
+def test_a_layer_that_shares_an_input_is_unhooked_after_two_calls():
     model = seeded(Denoiser)
     graft = attach(model)
     generate(model, 2)
-    assert is_watched(model.q) and not is_watched(model.k)
+    assert is_hooked(model.q) and not is_hooked(model.k)
     generate(model, 45)
     assert graft.calibrator.status().forwards == 47
     generate(model, 1)
@@ -223,9 +226,9 @@ def test_a_tensor_changed_in_place_is_not_shared():
 def test_patches_are_what_a_convolution_multiplies(options):
     conv = seeded(lambda: nn.Conv2d(4, 5, bias=False, **options))
     x = torch.randn(2, 4, 12, 10, generator=torch.Generator().manual_seed(0))
-    rows = Patches(conv).take(x, 1, 0)
+    rows = PatchRows(conv).take(x, 1, 0)
     assert error(rows @ conv.weight.flatten(1).T, conv(x).movedim(1, -1).flatten(0, 2)) < 1e-6
-    some = Patches(conv).take(x, 5, 3)
+    some = PatchRows(conv).take(x, 5, 3)
     assert 0 < len(some) <= len(rows) / 3 and (some[:, None] == rows).all(2).any(1).all()
 
 
@@ -268,7 +271,7 @@ def test_float16_does_not_overflow():
     graft = attach(model)
     calibrate(graft, model, x)
     assert error(statistic(graft, "").rms, torch.full((96,), 60000.0)) < 1e-4
-    assert (sketch.probes(96).abs().sum(0) <= 1).all()
+    assert (sketch.projection(96).abs().sum(0) <= 1).all()
 
 
 def test_the_callers_modes_do_not_matter():
@@ -307,7 +310,7 @@ def test_a_failure_in_capture_does_not_end_the_generation(failure, monkeypatch, 
         raise failure("injected")
 
     with monkeypatch.context() as patch:
-        patch.setattr(sketch.Meter, "measure", fail)
+        patch.setattr(sketch.TorchSummer, "add", fail)
         assert torch.equal(model(x), expected)
     assert len(caplog.records) == (failure is RuntimeError)
     if failure is torch.OutOfMemoryError:
@@ -359,6 +362,6 @@ def test_a_compiled_model_calibrates_without_a_graph_break(per_block):
     expected, graft = model(x), attach(model)
     for _ in range(48):
         assert torch.equal(model(x), expected)
-    assert not is_watched(model) and torch.equal(model(x), expected) and len(graphs) == 2
+    assert not is_hooked(model) and torch.equal(model(x), expected) and len(graphs) == 2
     found, seen = (statistic(graft, "1.k"), blocks[0](x)) if per_block else (statistic(graft, "k"), x)
     assert found.tokens == 48 * 40 and error(found.rms, true_moment(seen).diagonal().sqrt()) < 1e-5

@@ -3,10 +3,10 @@
 import pytest
 
 from loragraft import demo
-from loragraft.calibration import files
+from loragraft.calibration import store
 from loragraft.cli import models
 from loragraft.cli.main import main
-from tests.calibration.support import attach, is_watched
+from tests.calibration.support import attach, is_hooked
 from tests.calibration.test_files import SAMPLE
 
 
@@ -31,7 +31,7 @@ def test_it_stores_what_the_next_load_finds(calibrate, pipeline, tmp_path, capsy
     assert calibrate("a", "--prompts", tmp_path / "prompts.txt", "--steps", 3) == 0
     printed, graft = capsys.readouterr(), attach(pipeline, tmp_path / "a")
     assert graft.calibrator.current().id in printed.out and "2/2" in printed.err
-    assert graft.calibrator.current().forwards == 6 and not is_watched(pipeline.transformer)
+    assert graft.calibrator.current().forwards == 6 and not is_hooked(pipeline.transformer)
     graft.detach()
 
 
@@ -46,7 +46,7 @@ def test_a_stopped_run_goes_on_from_its_next_prompt(calibrate, pipeline, tmp_pat
     with pipeline.text_encoder.register_forward_pre_hook(stop_at_the_third):
         assert calibrate("a", "--count", 4, "--steps", 2) == 130 and only(tmp_path / "a").suffix == ".partial"
         assert calibrate("a", "--count", 4, "--steps", 2) == 0
-    assert len(prompts) == 5 and files.read(only(tmp_path / "a")).forwards == 8
+    assert len(prompts) == 5 and store.read(only(tmp_path / "a")).forwards == 8
 
 
 def test_adding_and_merging(calibrate, tmp_path, capsys):
@@ -54,7 +54,7 @@ def test_adding_and_merging(calibrate, tmp_path, capsys):
         assert calibrate(folder, "--count", 1, "--steps", 2, *words) == 0
     assert calibrate("a", "--merge", only(tmp_path / "b")) == 0
     assert calibrate("a", "--merge", only(tmp_path / "b"), SAMPLE) == 1 and SAMPLE.name in capsys.readouterr().err
-    assert files.read(only(tmp_path / "a")).forwards == 6
+    assert store.read(only(tmp_path / "a")).forwards == 6
 
 
 def test_a_folder_that_takes_no_file_is_a_failure(calibrate, tmp_path, capsys):

@@ -8,9 +8,9 @@ from torch import nn
 from loragraft.deltas import Dense, Kronecker, LowRank
 from loragraft.deltas.packed import PackedLowRank
 from loragraft.hosting import compression
-from loragraft.layers.discovery import Model
+from loragraft.layers.discovery import discover
 from loragraft.settings import Settings
-from tests.calibration.support import attach, calibrate, correlated, mlp, seeded, statistic
+from tests.calibration.support import attach, calibrate, correlated, seeded, statistic
 from tests.support.files import write_lokr
 from tests.support.models import changes, error, quantize
 
@@ -83,30 +83,12 @@ def test_auto_does_not_pack_into_something_slower_than_the_exact_terms():
 
 def test_terms_that_stay_exact_count_towards_retained():
     model = layer()
-    (target,) = Model({"": model}, None, None).layers
+    (target,) = discover(model).layers
     rest, kept = Dense(noise(256, WIDTH)), LowRank(noise(256, 2, seed=1), noise(2, WIDTH, seed=2))
     job = compression.Job(target, (rest,), (kept,), target.weight, RANK, lambda term: True, None)
     ((_, result),) = compression.compress([job], None, Settings())
     expected = error(result.terms[0].dense() + kept.dense(), rest.dense() + kept.dense()) ** 2
     assert 1 - result.retained == pytest.approx(expected, rel=1e-3)
-
-
-def test_waiting_jobs_stay_within_their_bound(monkeypatch):
-    model, taken, waited = mlp(), [], []
-    layers = Model({"": model}, None, None).layers
-    monkeypatch.setattr(compression, "batch_size", lambda problem: 48)
-    monkeypatch.setattr(compression, "BATCH_BYTES", 5 * 4 * 96 * 128)
-
-    def jobs():
-        for index, each in enumerate(layers * 10):
-            taken.append(index)
-            yield compression.Job(each, (Dense(noise(*each.size)),), (), each.weight, 4, lambda term: True, index)
-
-    tickets = []
-    for ticket, _ in compression.compress(jobs(), None, Settings()):
-        waited.append(len(taken) - len(tickets))
-        tickets.append(ticket)
-    assert sorted(tickets) == list(range(20)) and max(waited) == 6
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from loragraft.calibration import CalibrationError, files
+from loragraft.calibration import CalibrationError, store
 from loragraft.calibration.prompts import read_prompts
-from tests.calibration.support import attach, is_watched, second_moment, statistic, true_moment
+from tests.calibration.support import attach, is_hooked, second_moment, statistic, true_moment
 from tests.support.models import error
 
 SAMPLES = Path(__file__).parents[1] / "formats"
@@ -36,22 +36,22 @@ def sample_model():
 @pytest.mark.parametrize("kind", ["covariance", "rms"])
 def test_version_1_is_still_found_and_means_the_same(tmp_path, kind):
     sample = SAMPLES / f"calibration-v1-{kind}.safetensors"
-    (tmp_path / f"{files.read(sample).checkpoint}.safetensors").write_bytes(sample.read_bytes())
+    (tmp_path / f"{store.read(sample).checkpoint}.safetensors").write_bytes(sample.read_bytes())
     model, x = sample_model()
     graft = attach(model, tmp_path, calibration=kind)
     found = statistic(graft, "0")
-    assert not is_watched(model) and found.tokens == 40 and found.weighting("covariance").source == kind
+    assert not is_hooked(model) and found.tokens == 40 and found.weighting("covariance").source == kind
     assert error(found.rms, true_moment(x).diagonal().sqrt()) < 1e-6
     assert kind == "rms" or error(second_moment(found), true_moment(x)) < 0.01
 
 
 def refused_or_sound(path):
     try:
-        calibration = files.read(path)
+        calibration = store.read(path)
     except CalibrationError as refusal:
         assert path.name in str(refusal)
     else:
-        assert calibration.id == files.read(SAMPLE).id
+        assert calibration.id == store.read(SAMPLE).id
 
 
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)

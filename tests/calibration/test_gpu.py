@@ -4,12 +4,12 @@ import pytest
 import torch
 from torch import nn
 
-from loragraft.calibration import sums
+from loragraft.calibration.capture import buffers
 from tests.calibration.support import (
     Denoiser,
     attach,
     correlated,
-    is_watched,
+    is_hooked,
     second_moment,
     seeded,
     statistic,
@@ -24,7 +24,7 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize("short", [False, True])
 def test_capture_never_waits_and_holds_nothing_when_memory_is_short(dtype, short, monkeypatch):
     if short:
-        monkeypatch.setattr(sums, "SPARE_BYTES", 2**60)
+        monkeypatch.setattr(buffers, "SPARE_BYTES", 2**60)
     model = seeded(lambda: Denoiser(512)).to("cuda", dtype)
     inputs = [correlated(40, 512, seed).to("cuda", dtype) for seed in range(48)]
     timestep = torch.ones(1, device="cuda")
@@ -39,7 +39,7 @@ def test_capture_never_waits_and_holds_nothing_when_memory_is_short(dtype, short
     finally:
         torch.cuda.set_sync_debug_mode("default")
     found = statistic(graft, "k")
-    assert not is_watched(model) and found.tokens == 48 * 40 and statistic(graft, "modulation").tokens == 48
+    assert not is_hooked(model) and found.tokens == 48 * 40 and statistic(graft, "modulation").tokens == 48
     assert error(second_moment(found), true_moment(*inputs).cpu()) < 0.02
     assert torch.cuda.memory_allocated() <= before
 
@@ -62,5 +62,5 @@ def test_a_model_compiled_to_cuda_graphs_calibrates():
     with torch.no_grad():
         for x in inputs:
             compiled(x)
-    assert statistic(graft, "k").tokens == 48 * 40 and not is_watched(model)
+    assert statistic(graft, "k").tokens == 48 * 40 and not is_hooked(model)
     assert error(second_moment(statistic(graft, "k")), true_moment(*inputs).cpu()) < 0.02

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from loragraft.calibration import capture, sums
-from tests.calibration.support import attach, correlated, is_watched, seeded, statistic, true_moment
+from loragraft.calibration.capture import buffers, capture
+from tests.calibration.support import attach, correlated, is_hooked, seeded, statistic, true_moment
 from tests.support.models import error, run_flux, tiny_flux
 
 
@@ -34,16 +34,16 @@ def holds(graft, name, inputs):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_twins_are_left_alone_and_get_the_whole_statistic(mode):
+def test_layers_with_equal_inputs_are_unhooked_and_get_the_whole_statistic(mode):
     model, firsts, others = seeded(Modulated), list(map(vector, range(48))), list(map(vector, range(100, 148)))
     graft = attach(model)
     for step, inputs in enumerate(zip(firsts, others, strict=True)):
         assert graft.calibrator.status().forwards == step
-        assert is_watched(model.first) and is_watched(model.other) and is_watched(model.second) == (step < 4)
+        assert is_hooked(model.first) and is_hooked(model.other) and is_hooked(model.second) == (step < 4)
         with mode():
             model(*inputs)
     assert all(holds(graft, name, firsts) for name in ("first", "second", "third")) and holds(graft, "other", others)
-    assert not is_watched(model)
+    assert not is_hooked(model)
 
 
 @pytest.mark.parametrize("case", ["constant at first", "one bit", "one large call"])
@@ -65,7 +65,7 @@ def test_inputs_that_only_look_alike_stay_apart(case):
 
 @pytest.mark.parametrize("on_their_way", [1, 4])
 def test_no_copy_is_waited_for(on_their_way, monkeypatch):
-    made, start, wait = [], sums.Transfer.__init__, sums.Transfer.wait
+    made, start, wait = [], buffers.HostCopy.__init__, buffers.HostCopy.wait
 
     def arrived(transfer):
         return transfer not in made[-on_their_way:]
@@ -73,18 +73,18 @@ def test_no_copy_is_waited_for(on_their_way, monkeypatch):
     model = seeded(Modulated)
     graft, early = attach(model), []
     with monkeypatch.context() as patch:
-        patch.setattr(sums.Transfer, "__init__", lambda self, tensor: made.append(self) or start(self, tensor))
-        patch.setattr(sums.Transfer, "arrived", arrived)
-        patch.setattr(sums.Transfer, "wait", lambda self: early.append(not arrived(self)) or wait(self))
+        patch.setattr(buffers.HostCopy, "__init__", lambda self, tensor: made.append(self) or start(self, tensor))
+        patch.setattr(buffers.HostCopy, "arrived", arrived)
+        patch.setattr(buffers.HostCopy, "wait", lambda self: early.append(not arrived(self)) or wait(self))
         for step in range(4):
             model(vector(step), vector(100 + step))
-    assert not any(early) and is_watched(model.second) == (on_their_way == 4) and is_watched(model.other)
+    assert not any(early) and is_hooked(model.second) == (on_their_way == 4) and is_hooked(model.other)
     for step in range(4, 48):
         model(vector(step), vector(100 + step))
     assert holds(graft, "second", list(map(vector, range(48))))
 
 
-def test_a_compiled_twin_costs_no_graph():
+def test_sharing_equal_inputs_in_a_compiled_model_costs_no_graph():
     torch.compiler.reset()
     model, graphs = seeded(Modulated), []
     model.compile(backend=lambda graph, _: graphs.append(graph) or graph.forward, fullgraph=True)
@@ -104,7 +104,7 @@ def test_on_flux_every_layer_gets_what_it_would_get_alone(tmp_path, monkeypatch)
         return graft.calibrator.current().statistics
 
     joined = captured("joined")
-    monkeypatch.setattr(capture, "MATCH_FORWARDS", 0)
+    monkeypatch.setattr(capture, "SAME_VALUE_FORWARDS", 0)
     alone = captured("alone")
     assert joined.keys() == alone.keys()
     for key, found in joined.items():

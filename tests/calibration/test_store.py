@@ -15,14 +15,14 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import loragraft
-from loragraft.calibration import files
+from loragraft.calibration import store
 from tests.calibration.support import (
     Pipeline,
     attach,
     calibrate,
     correlated,
     generate,
-    is_watched,
+    is_hooked,
     mlp,
     second_moment,
     seeded,
@@ -70,7 +70,7 @@ def test_the_fingerprint_survives_sdnq_drawing_its_svd_anew():
 def test_a_meta_model_is_left_alone(tmp_path):
     model = mlp().to("meta")
     graft = attach(model, tmp_path)
-    assert not is_watched(model) and graft.calibrator.current() is None
+    assert not is_hooked(model) and graft.calibrator.current() is None
     with pytest.raises(ValueError, match="meta"), graft.calibrating():
         pass
 
@@ -91,9 +91,9 @@ def test_settings_start_and_stop_the_capture(tmp_path):
     graft = attach(model, tmp_path, capture=False)
     for change, watched in (({}, False), ({"capture": True}, True), ({"calibration": "off"}, False)):
         graft.settings = replace(graft.settings, **change)
-        assert is_watched(model) == watched
+        assert is_hooked(model) == watched
     graft.settings = loragraft.Settings(data_dir=stored(tmp_path / "other").parent)
-    assert not is_watched(model) and graft.calibrator.status().state == "stored"
+    assert not is_hooked(model) and graft.calibrator.status().state == "stored"
 
 
 def test_restart_keeps_the_old_one_in_use_and_delete_removes_it(tmp_path):
@@ -104,19 +104,19 @@ def test_restart_keeps_the_old_one_in_use_and_delete_removes_it(tmp_path):
     generate(model, 47, start=100)
     assert (calibrator.status().state, calibrator.current().id) == ("capturing", old)
     generate(model, 1)
-    assert old != calibrator.current().id == files.read(path).id and not is_watched(model)
+    assert old != calibrator.current().id == store.read(path).id and not is_hooked(model)
     calibrator.delete()
-    assert calibrator.current() is None and is_watched(model) and not list(tmp_path.iterdir())
+    assert calibrator.current() is None and is_hooked(model) and not list(tmp_path.iterdir())
 
 
 def test_an_rms_file_works_while_a_new_capture_adds_the_sketch(tmp_path):
     stored(tmp_path, calibration="rms")
     model = mlp()
-    assert attach(model, tmp_path, calibration="rms").calibrator.current().kind == "rms" and not is_watched(model)
+    assert attach(model, tmp_path, calibration="rms").calibrator.current().kind == "rms" and not is_hooked(model)
     graft = attach(model, tmp_path)
-    assert statistic(graft, "0").weighting("covariance").source == "rms" and is_watched(model)
+    assert statistic(graft, "0").weighting("covariance").source == "rms" and is_hooked(model)
     generate(model)
-    assert statistic(graft, "0").weighting("covariance").source == "covariance" and not is_watched(model)
+    assert statistic(graft, "0").weighting("covariance").source == "covariance" and not is_hooked(model)
 
 
 @pytest.mark.parametrize(("ending", "kept"), [("detach", 20), ("kill", 16)])
@@ -142,7 +142,7 @@ def test_an_interrupted_block_stores_nothing_and_the_next_resumes_it():
     with pytest.raises(KeyboardInterrupt), graft.calibrating():
         model(correlated(50))
         raise KeyboardInterrupt
-    assert graft.calibrator.current() is None and not is_watched(model)
+    assert graft.calibrator.current() is None and not is_hooked(model)
     calibrate(graft, model, correlated(70))
     assert statistic(graft, "0").tokens == 120
     calibrate(graft, model, correlated(70))
@@ -151,7 +151,7 @@ def test_an_interrupted_block_stores_nothing_and_the_next_resumes_it():
 
 def test_a_block_without_a_forward_keeps_the_stored_one(tmp_path, caplog):
     path, model = stored(tmp_path), mlp()
-    assert calibrate(attach(model, tmp_path), model).id == files.read(path).id
+    assert calibrate(attach(model, tmp_path), model).id == store.read(path).id
     assert "nothing is stored" in caplog.text
 
 
@@ -180,7 +180,7 @@ def test_a_torn_file_is_reported_once_and_replaced(tmp_path, caplog, damage):
     graft = attach(model, tmp_path)
     assert graft.apply({}).calibration is None and path.name in graft.calibrator.status().problem
     generate(model)
-    assert len(caplog.records) == 1 and files.read(path).id == graft.calibrator.current().id
+    assert len(caplog.records) == 1 and store.read(path).id == graft.calibrator.current().id
 
 
 def test_a_newer_file_is_kept_and_ours_goes_beside_it(tmp_path, caplog):
@@ -191,7 +191,7 @@ def test_a_newer_file_is_kept_and_ours_goes_beside_it(tmp_path, caplog):
     newer = path.read_bytes()
     assert stored(tmp_path) != path and path.read_bytes() == newer
     model = mlp()
-    assert attach(model, tmp_path).calibrator.current() is not None and not is_watched(model)
+    assert attach(model, tmp_path).calibrator.current() is not None and not is_hooked(model)
     assert len(caplog.records) == 1 and "newer version" in caplog.text
 
 
@@ -206,7 +206,7 @@ def test_a_disk_that_refuses_loses_neither_the_old_file_nor_the_new_capture(tmp_
     calibrator.restart()
     generate(model, start=100)
     assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == old
-    assert calibrator.current().id != files.read(path).id and not is_watched(model)
+    assert calibrator.current().id != store.read(path).id and not is_hooked(model)
     assert len(caplog.records) == 1 and os.strerror(code) in calibrator.status().problem
 
 
@@ -222,9 +222,9 @@ def test_a_kill_during_a_write_leaves_the_old_file(tmp_path):
     path = stored(tmp_path)
     old = path.read_bytes()
     program = (
-        "import os, sys, pathlib, dataclasses; from loragraft.calibration import files;"
+        "import os, sys, pathlib, dataclasses; from loragraft.calibration import store;"
         "path = pathlib.Path(sys.argv[1]); os.fsync = lambda file: (os.ftruncate(file, 99), os._exit(9));"
-        "files.write(dataclasses.replace(files.read(path), forwards=1), path)"
+        "store.write(dataclasses.replace(store.read(path), forwards=1), path)"
     )
     environment = os.environ | {"PYTHONPATH": str(Path(loragraft.__file__).parents[1])}
     assert subprocess.run([sys.executable, "-c", program, path], env=environment, check=False).returncode == 9
@@ -241,17 +241,17 @@ def test_two_hosts_sharing_a_folder_agree_on_the_first_to_finish(tmp_path, asks)
     slow = mlp()
     graft = attach(slow, tmp_path)
     generate(slow, 30, start=100)
-    first = files.read(stored(tmp_path)).id
+    first = store.read(stored(tmp_path)).id
     if not asks:
         generate(slow, 18, start=200)
-    assert graft.calibrator.current().id == first and not is_watched(slow)
-    assert [files.read(path).id for path in tmp_path.iterdir()] == [first]
+    assert graft.calibrator.current().id == first and not is_hooked(slow)
+    assert [store.read(path).id for path in tmp_path.iterdir()] == [first]
 
 
 def test_flux_fits_the_file_and_the_gpu(tmp_path):
     """Sizes per channel are measured on one layer; the channels are FLUX.1-dev's, with T5-XXL's and CLIP-L's."""
-    from loragraft.calibration.sketch import sums_length
-    from loragraft.calibration.sums import DEVICE_BYTES
+    from loragraft.calibration.capture.buffers import DEVICE_BYTES
+    from loragraft.calibration.capture.sketch import sums_length
 
     model = seeded(lambda: nn.Linear(3072, 1))
     graft = attach(model, tmp_path)

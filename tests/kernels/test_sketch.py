@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from loragraft.calibration import schedule, sketch, sums, tap
+from loragraft.calibration.capture import buffers, schedule, sketch
+from loragraft.calibration.capture.inputs import LayerInput
 from tests.calibration.support import Denoiser, attach, correlated, second_moment, seeded, statistic, true_moment
 from tests.kernels.cases import DEVICE
 from tests.support.models import error
@@ -14,14 +15,14 @@ from tests.support.models import error
 pytestmark = pytest.mark.usefixtures("kernels")
 
 
-def meter_and_rows(count, width, dtype):
+def summer_and_rows(count, width, dtype):
     rows = correlated(count, width)[0].to(DEVICE, dtype)
-    return sketch.KernelMeter(sketch.probes(width).to(dtype), DEVICE), rows
+    return sketch.KernelSummer(sketch.projection(width).to(dtype), DEVICE), rows
 
 
 def check(found, rows):
     width, wide = rows.shape[1], rows.double()
-    expected = (wide @ sketch.probes(width).to(wide)).T @ wide
+    expected = (wide @ sketch.projection(width).to(wide)).T @ wide
     assert error(found[: -width - 1].view(-1, width), expected) < 0.5 * torch.finfo(rows.dtype).eps
     assert error(found[-width - 1 : -1], wide.square().sum(0)) < 1e-6
     assert found[-1] == len(rows)
@@ -33,9 +34,9 @@ def check(found, rows):
     [(1, 3), (70, 36), (129, 160), (sketch.KERNEL_ROWS, 16), pytest.param(1536, 15360, marks=pytest.mark.gpu)],
 )
 def test_sums_of_any_shape(count, width, dtype):
-    meter, rows = meter_and_rows(count, width, dtype)
-    check(meter.measure(rows), rows)
-    assert DEVICE.type == "cpu" or torch.equal(meter.measure(rows), meter.measure(rows))  # only a GPU can race
+    summer, rows = summer_and_rows(count, width, dtype)
+    check(summer.add(rows), rows)
+    assert DEVICE.type == "cpu" or torch.equal(summer.add(rows), summer.add(rows))  # only a GPU can race
 
 
 def test_the_kernels_fixed_sizes_are_the_captures():
@@ -45,27 +46,27 @@ def test_the_kernels_fixed_sizes_are_the_captures():
 
 
 def test_views_are_added_to_a_total():
-    meter, rows = meter_and_rows(100, 48, torch.bfloat16)
-    total = meter.measure(rows.T.contiguous().T)
-    assert meter.measure(rows[1::3], total) is total
+    summer, rows = summer_and_rows(100, 48, torch.bfloat16)
+    total = summer.add(rows.T.contiguous().T)
+    assert summer.add(rows[1::3], total) is total
     check(total, torch.cat([rows, rows[1::3]]))
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("value", [float("nan"), float("inf"), -1e25])
 def test_a_call_that_is_not_finite_is_left_out_whole(value):
-    meter, rows = meter_and_rows(100, 48, torch.bfloat16)
-    total, spoilt = meter.measure(rows), rows.clone()
+    summer, rows = summer_and_rows(100, 48, torch.bfloat16)
+    total, spoilt = summer.add(rows), rows.clone()
     spoilt[99, 47] = value
-    meter.measure(spoilt, total)
+    summer.add(spoilt, total)
     check(total, rows)
-    check(meter.measure(rows[:10], total), torch.cat([rows, rows[:10]]))  # nothing is left in the scratch space
+    check(summer.add(rows[:10], total), torch.cat([rows, rows[:10]]))  # nothing is left in the scratch space
 
 
 def test_float16_rows_may_reach_its_limit():
-    meter, rows = meter_and_rows(40, 48, torch.float16)
+    summer, rows = summer_and_rows(40, 48, torch.float16)
     rows = rows.sign() * 65504
-    check(meter.measure(rows), rows)
+    check(summer.add(rows), rows)
 
 
 def test_a_capture_takes_the_kernels_for_few_rows_and_torch_for_many(monkeypatch):
@@ -74,7 +75,7 @@ def test_a_capture_takes_the_kernels_for_few_rows_and_torch_for_many(monkeypatch
     graft = attach(model, capture=False)
     with graft.calibrating():
         model(many)
-        monkeypatch.setattr(sketch.Meter, "measure", Mock(side_effect=AssertionError))
+        monkeypatch.setattr(sketch.TorchSummer, "add", Mock(side_effect=AssertionError))
         model(few)
     found = statistic(graft, "k")
     assert found.tokens == few.shape[1] + many.shape[1]
@@ -84,13 +85,13 @@ def test_a_capture_takes_the_kernels_for_few_rows_and_torch_for_many(monkeypatch
 @pytest.fixture
 def thinning(monkeypatch):
     """A sixth of the calls and 20 rows, whatever the device."""
-    monkeypatch.setattr(schedule, "pace", lambda rows, _: (schedule.LEAST_SHARE, 20))
+    monkeypatch.setattr(schedule, "sampling_plan", lambda rows, _: (schedule.MIN_RATE, 20))
 
 
 def sampled(inputs, stride):
-    """The rows that a capture takes from its 8 visits."""
-    visits = [(turn, inputs[turn - 1].flatten(0, -2)) for turn in (1, 6, 14, 19, 27, 35, 40, 48)]
-    return [rows[turn % stride :: stride][: len(rows) // stride] for turn, rows in visits]
+    """The rows that a capture takes from its 8 sampled calls."""
+    calls = [(call, inputs[call - 1].flatten(0, -2)) for call in (1, 6, 14, 19, 27, 35, 40, 48)]
+    return [rows[call % stride :: stride][: len(rows) // stride] for call, rows in calls]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -101,7 +102,7 @@ def test_an_automatic_capture_reads_rows_where_they_lie(width, misaligned, dtype
         inputs[10:] = [torch.cat([x.new_zeros(1), x.flatten()])[1:].view_as(x) for x in inputs[10:]]
     model = seeded(lambda: nn.ModuleList(nn.Linear(width, 8) for _ in range(4))).to(DEVICE, dtype)
     graft = attach(model)
-    monkeypatch.setattr(tap.Tap, "rows", Mock(side_effect=AssertionError))
+    monkeypatch.setattr(LayerInput, "rows", Mock(side_effect=AssertionError))
     for x in inputs:
         for layer, each in zip(model, (x, -x, 2 * x, 4 * x), strict=True):
             layer(each)
@@ -111,7 +112,7 @@ def test_an_automatic_capture_reads_rows_where_they_lie(width, misaligned, dtype
         assert error(found.rms.square(), moment.diagonal()) < 1e-6 and error(second_moment(found), moment) < 0.02
 
 
-def test_other_layouts_take_the_long_way_to_the_same_total(thinning):
+def test_other_layouts_take_the_general_path_to_the_same_total(thinning):
     inputs = [correlated(60, seed=seed).to(DEVICE, torch.bfloat16) for seed in range(48)]
     model = seeded(lambda: nn.Linear(96, 8)).to(DEVICE, torch.bfloat16)
     graft = attach(model)
@@ -123,7 +124,7 @@ def test_other_layouts_take_the_long_way_to_the_same_total(thinning):
 @pytest.mark.gpu
 @pytest.mark.parametrize("room", [3_000_000, 70_000_000])
 def test_real_sizes_keep_within_the_devices_room_and_never_wait(room, monkeypatch):
-    monkeypatch.setattr(sums, "DEVICE_BYTES", room)
+    monkeypatch.setattr(buffers, "DEVICE_BYTES", room)
     inputs = [correlated(4608, 3072, seed).to(DEVICE, torch.bfloat16) for seed in range(4)] * 12
     model = seeded(lambda: nn.ModuleList(nn.Linear(3072, 8) for _ in range(8))).to(DEVICE, torch.bfloat16)
     model[0](inputs[0])

@@ -1,8 +1,16 @@
-"""Learning what a model's layers are fed, so that compression keeps what matters: capture, statistics, store."""
+"""Learning what a model's layers are fed, so that compression keeps what matters.
 
-from loragraft.calibration.calibrator import Calibrator
-from loragraft.calibration.files import CalibrationError
-from loragraft.calibration.record import Calibration, weighting_for
-from loragraft.calibration.status import Status
+calibrator   one model's calibration from load to unload; the way in for everyone else
+statistics   what is kept of each layer's inputs, and the weighting made from it
+store        the calibration file, and a checkpoint's files in the data folder
+fingerprint  which checkpoint a model is
+capture/     measuring the inputs while the model runs
+background   finishing and writing a capture off the generation's thread
+prompts      what to generate when calibrating ahead of time
+"""
+
+from loragraft.calibration.calibrator import Calibrator, Status
+from loragraft.calibration.statistics import Calibration, weighting_for
+from loragraft.calibration.store import CalibrationError
 
 __all__ = ["Calibration", "CalibrationError", "Calibrator", "Status", "weighting_for"]

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from loragraft.layers import offload
+from loragraft.routes import offload
 
 if TYPE_CHECKING:
-    from loragraft.layers.base import Layer
+    from loragraft.routes.layer import Layer
 
 SAMPLES = 1024
 """About this many values of each tensor are read."""

@@ -41,9 +41,9 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from loragraft.calibration import files
+    from loragraft.calibration import store
 
-    others = [files.read(path) for path in args.merge or ()]
+    others = [store.read(path) for path in args.merge or ()]
     prompts = [] if others else _prompts(args)
     model = models.load(args)
     with models.layers_and_calibrator(model, models.settings(args, capture=False)) as (_, calibrator):

@@ -1,6 +1,6 @@
 """A capture's sums of 16-bit rows in two Triton kernels. torch needs nine calls, which a fast card waits for.
 
-`calibration.sketch` describes the sums. Each is made by one program, so the same rows give the same bits.
+`calibration.capture.sketch` describes the sums. Each is made by one program, so the same rows give the same bits.
 """
 
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls

@@ -64,8 +64,6 @@ class FluxV1Layer(CppLayer):
             return None
         return packing.unpack_vector(smooth).abs()
 
-    stand_in = estimated_input_rms
-
     @property
     def free_ranks(self) -> int:
         return MAX_RANK - self.checkpoint_tensor("lora_up").shape[1]

@@ -56,7 +56,7 @@ class W4A4Layer(NunchakuLinearLayer):
     def __init__(self, location: Location) -> None:
         super().__init__(location)
         self.fused_input = find_fused_input(self.name, self.lineage)
-        self.input_note = self.weighted_by = None if self.fused_input is None else self.fused_input.description
+        self.input_note = None if self.fused_input is None else self.fused_input.description
 
     @classmethod
     def matches(cls, module: Any) -> bool:

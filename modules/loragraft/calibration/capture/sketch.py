@@ -14,15 +14,15 @@ import numpy
 import torch
 from torch import Tensor
 
-from loragraft.calibration.statistic import COLUMNS, Statistic
+from loragraft.calibration.statistics import COLUMNS, Statistic
 from loragraft.kernels import devices
-from loragraft.solver.tensors import widens
+from loragraft.solver.precision import supports_out_dtype
 
 KERNEL_ROWS = 2048
 """An automatic capture takes no more from one call. Beyond, the products outweigh their launches."""
 
 
-def probes(width: int) -> Tensor:
+def projection(width: int) -> Tensor:
     """Ω (width, COLUMNS): signs from a hash, which touches no RNG, and small enough that xΩ can't overflow float16."""
     bits = numpy.frombuffer(hashlib.shake_128(b"loragraft sketch").digest(width * COLUMNS // 8), numpy.uint8)
     signs = torch.from_numpy(numpy.unpackbits(bits)).view(width, COLUMNS).float().mul_(2).sub_(1)
@@ -36,15 +36,18 @@ def sums_length(width: int, sketched: bool) -> int:
 def working_dtype(rows: Tensor) -> torch.dtype:
     """16-bit rows stay so where their product can come out in float32: no copy is made, and tensor cores do it."""
     halved = rows.is_cuda and rows.dtype in (torch.bfloat16, torch.float16)
-    return rows.dtype if halved and widens(rows.device, rows.dtype) else torch.float32
+    return rows.dtype if halved and supports_out_dtype(rows.device, rows.dtype) else torch.float32
 
 
 def suits_kernels(x: Tensor) -> bool:
     return x.dtype in (torch.bfloat16, torch.float16) and devices.runs_kernels(x.device, x.dtype)
 
 
-class Meter:
-    """Sums rows of one width, device and working dtype. Its buffers are made once: each call into torch counts."""
+class TorchSummer:
+    """Computes the sums with torch, for an accumulator's rows of one width, device and working dtype.
+
+    Its scratch buffers are made once, since each call into torch holds up a step.
+    """
 
     def __init__(self, omega: Tensor | None, width: int, device: torch.device) -> None:
         self._omega = None if omega is None else omega.to(device, non_blocking=device.type == "cuda")
@@ -54,8 +57,8 @@ class Meter:
         self._zero = self._sums.new_zeros(())
         self._counted = -1
 
-    def measure(self, rows: Tensor, total: Tensor | None = None) -> Tensor:
-        """The sums of `rows` (n, width), added into `total` if there is one; zeros if any is NaN or Inf.
+    def add(self, rows: Tensor, into: Tensor | None = None) -> Tensor:
+        """The sums of `rows` (n, width), added to `into` if it is given; zeros if any is NaN or Inf.
 
         Nothing here waits for the device.
         """
@@ -71,11 +74,11 @@ class Meter:
                 torch.mm(projected, rows, out_dtype=torch.float32, out=self._sketch)
         # Ω is so small that the sketch is finite wherever the squares' total is. NaN compares false.
         sums = torch.where(self._squares.sum() < math.inf, self._sums, self._zero)
-        return sums if total is None else total.add_(sums)
+        return sums if into is None else into.add_(sums)
 
 
-class KernelMeter:
-    """A sketching `Meter` for up to KERNEL_ROWS rows that suit the kernels."""
+class KernelSummer:
+    """Computes the same sums as `TorchSummer` with two Triton kernels, for up to KERNEL_ROWS 16-bit rows."""
 
     def __init__(self, omega: Tensor, device: torch.device) -> None:
         from loragraft.kernels import launch, sketch
@@ -85,14 +88,14 @@ class KernelMeter:
         self._projected = self._omega.new_empty((KERNEL_ROWS, COLUMNS))
         self._sizes = self._omega.new_empty(sketch.BLOCKS.value, dtype=torch.float32)
 
-    def measure(self, rows: Tensor, total: Tensor | None = None) -> Tensor:
-        if total is None:
-            total = self._sizes.new_zeros(sums_length(rows.shape[1], sketched=True))
-        self.prepared(len(rows), *rows.stride())(total, rows, 0)
-        return total
+    def add(self, rows: Tensor, into: Tensor | None = None) -> Tensor:
+        if into is None:
+            into = self._sizes.new_zeros(sums_length(rows.shape[1], sketched=True))
+        self.prepared(len(rows), *rows.stride())(into, rows, 0)
+        return into
 
     def prepared(self, count: int, row_stride: int, channel_stride: int) -> Callable[[Tensor, Tensor, int], None]:
-        """A quicker `measure` for many inputs of one layout; see `launch.Sketching`."""
+        """A quicker `add` for many inputs of one layout; see `launch.Sketching`."""
         return self._sketching(self._omega, self._projected, self._sizes, count, (row_stride, channel_stride))
 
 
