@@ -117,7 +117,16 @@ class Graft:
 
         with self._working():
             calibration = self.calibrator.current()
-            return export(self.model, self.request, calibration, self._settings, path, overwrite, rank, progress)
+            return export(
+                self.model,
+                self.request,
+                calibration,
+                self._settings,
+                path,
+                overwrite=overwrite,
+                rank=rank,
+                progress=progress,
+            )
 
     def restore(
         self,
@@ -139,9 +148,9 @@ class Graft:
             calibration = self.calibrator.current()
             return restore(
                 self.model,
+                reference,
                 calibration,
                 self._settings,
-                reference,
                 path,
                 rank=rank,
                 ranks=ranks,

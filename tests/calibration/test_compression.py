@@ -75,7 +75,7 @@ def test_auto_does_not_pack_into_something_slower_than_the_exact_terms():
     calibration, (target,) = calibrate(graft, model, correlated(256, WIDTH)), graft.model.layers
     term = Kronecker(noise(4, 4), noise(64, 32))
     for mode in ("auto", "svd"):
-        job = compression.Job(target, (term,), (), target.weight, RANK, lambda term: True, None)
+        job = compression.CompressionJob(target, (term,), (), target.weight, RANK, lambda term: True, 0)
         ((_, result),) = compression.compress([job], calibration, Settings(mode=mode))
         ranks.append(result.terms[0].max_rank)
     assert ranks == [RANK, 2 * RANK - 1]
@@ -85,7 +85,7 @@ def test_terms_that_stay_exact_count_towards_retained():
     model = layer()
     (target,) = discover(model).layers
     rest, kept = Dense(noise(256, WIDTH)), LowRank(noise(256, 2, seed=1), noise(2, WIDTH, seed=2))
-    job = compression.Job(target, (rest,), (kept,), target.weight, RANK, lambda term: True, None)
+    job = compression.CompressionJob(target, (rest,), (kept,), target.weight, RANK, lambda term: True, 0)
     ((_, result),) = compression.compress([job], None, Settings())
     expected = error(result.terms[0].dense() + kept.dense(), rest.dense() + kept.dense()) ** 2
     assert 1 - result.retained == pytest.approx(expected, rel=1e-3)

@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 
 import loragraft
 from loragraft import AdapterError, Settings
-from loragraft.hosting import compression
 from loragraft.routes.layer import Layer
+from loragraft.solver import driver
 from tests.support.files import linears, write_lokr, write_lora
 from tests.support.models import changes, error, run_flux, snapshot
 
@@ -96,7 +96,7 @@ def test_dense_weights_are_held_a_bounded_batch_at_a_time(model, tmp_path, monke
     names = linears(model, "attn")
     write_lora(path := tmp_path / "dora.safetensors", model, names, rank=16)
     save_file(load_file(path) | {f"{name}.dora_scale": torch.ones(128, 1) for name in names}, path)
-    monkeypatch.setattr(compression, "BATCH_BYTES", 2 * 128 * 128 * 4)
+    monkeypatch.setattr(driver, "WAITING_BYTES", 2 * 128 * 128 * 4)
     weight, made, alive = Layer.weight, [], []
 
     def counted(layer):

@@ -11,7 +11,8 @@ from safetensors.torch import load_file, save_file
 
 import loragraft
 from loragraft import AdapterError, Settings, Use
-from loragraft.hosting import compression, prepare
+from loragraft.hosting import prepare
+from loragraft.solver import single
 from tests.support.files import linears, write_lora
 from tests.support.models import changes, error, quantize, run_flux, tiny_flux
 
@@ -44,7 +45,7 @@ def test_alternating_sets_neither_drift_nor_grow(model, lora, lokr, route):
 
 def test_neither_a_new_strength_nor_a_return_reads_or_solves(model, lora, lokr, monkeypatch):
     """User case U18."""
-    reads, solves = counting(monkeypatch, prepare, "resolve"), counting(monkeypatch, compression, "solve")
+    reads, solves = counting(monkeypatch, prepare, "resolve"), counting(monkeypatch, single, "solve_one")
     graft = attach(model, mode="svd", rank=8)
     graft.apply({lokr: 1.0})
     solved = len(solves)

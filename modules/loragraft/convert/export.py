@@ -51,6 +51,7 @@ def export(
     calibration: Calibration | None,
     settings: Settings,
     path: str | os.PathLike[str],
+    *,
     overwrite: bool = False,
     rank: int | None = None,
     progress: Progress | None = None,

@@ -1,11 +1,9 @@
-"""Turning the terms that can't stay exact into low-rank factors, one bounded batch at a time."""
+"""Turning the terms that can't stay exact into low-rank factors, in 8 bits where that keeps more."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,22 +14,21 @@ from loragraft.deltas.packed import PackedLowRank
 from loragraft.hosting.planner import Planner, meta_factors
 from loragraft.routes.layer import Layer
 from loragraft.settings import Settings
-from loragraft.solver import Problem, Solution, batch_size, solve
+from loragraft.solver import Problem, Solution, solve_stream
 
-BATCH_BYTES = 384 << 20
-"""For the terms that wait for a batch to fill, and their weightings."""
 PACKING_NOISE = 3e-4
 """8-bit factors lose about this share of the energy, so they are no use where 16-bit ones lose less."""
 
 
 @dataclass(frozen=True, eq=False)
-class Job:
-    """One adapter's terms on one named weight. Their columns are the layer's; their rows may be some of its rows.
+class CompressionJob:
+    """One adapter's terms on one named weight, which hosting asks `compress` to replace by factors of `rank`.
 
+    Their columns are the layer's; their rows may be some of its rows.
     terms: to compress, summed. kept: the adapter's other terms there, which stay exact but count towards `retained`.
     weight: gives the base weight that relative terms refer to.
     prefers: whether the layer's usual route carries a term, such as 8-bit factors.
-    ticket: the caller's own, handed back untouched.
+    index: the caller's number for the job, which comes back with the result.
     """
 
     layer: Layer
@@ -40,7 +37,7 @@ class Job:
     weight: Callable[[], Tensor]
     rank: int
     prefers: Callable[[Term], bool]
-    ticket: Any
+    index: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,94 +51,78 @@ class Compressed:
 
 
 @dataclass(frozen=True, eq=False)
-class _Waiting:
-    """A job without its hold on the dense weight. The problem's rank is above `rank` if the result is to be packed.
+class _PendingJob:
+    """What `compress` keeps of a job while the solver has it. The job itself would keep the dense weight alive.
 
     share: the energy of the terms to compress, over that of the adapter's whole change.
     """
 
-    problem: Problem
+    index: int
     rank: int
+    weighting: Weighting | None
     share: float
-    ticket: Any
-
-    @property
-    def nbytes(self) -> int:
-        problem = self.problem
-        return 4 * problem.basis_width * problem.shape[1] + sum(term.nbytes() for term in problem.terms)
 
 
 def compress(
-    jobs: Iterable[Job], calibration: Calibration | None, settings: Settings
-) -> Iterator[tuple[Any, Compressed]]:
-    """Each job's ticket with its result, in any order."""
-    batches: dict[Hashable, list[_Waiting]] = {}
-    sizes: Counter[Hashable] = Counter()
-    for waiting in (_posed(job, calibration, settings) for job in jobs):
-        problem = waiting.problem
-        kind: Hashable = problem.shape, problem.rank, problem.basis_width, tuple(map(type, problem.terms))
-        batches.setdefault(kind, []).append(waiting)
-        sizes[kind] += waiting.nbytes
-        if len(batches[kind]) < batch_size(problem):  # on a GPU a full batch takes no longer than one problem
-            if sizes.total() <= BATCH_BYTES:
-                continue
-            kind = sizes.most_common(1)[0][0]
-        del sizes[kind]
-        yield from _solved(batches.pop(kind))
-    while batches:
-        yield from _solved(batches.popitem()[1])
+    jobs: Iterable[CompressionJob], calibration: Calibration | None, settings: Settings
+) -> Iterator[tuple[int, Compressed]]:
+    """Each job's index with its result, in any order. Jobs are read only as the solver has room for them."""
+    problems = (_problem_for(job, calibration, settings) for job in jobs)
+    for pending, solution in solve_stream(problems):
+        yield pending.index, _result_of(pending, solution)
 
 
-def _posed(job: Job, calibration: Calibration | None, settings: Settings) -> _Waiting:
+def _problem_for(
+    job: CompressionJob, calibration: Calibration | None, settings: Settings
+) -> tuple[_PendingJob, Problem]:
+    """The problem's rank is above the job's if the factors are to be packed into 8 bits."""
     terms = tuple(term.bind(job.weight) for term in job.terms)
-    # It rests on the CPU like the terms: the solver moves both, and falls back to the CPU if memory runs out.
+    # The weighting stays on the CPU: the solver moves it, and falls back to the CPU if memory runs out.
     weighting = weighting_for(job.layer, calibration, settings.calibration)
     packs = weighting is not None and weighting.basis is not None and can_pack(job, settings)
     rank = max(job.rank, PackedLowRank.rank_within(job.rank, terms[0].shape)) if packs else job.rank
-    share = _share(terms, [term.bind(job.weight) for term in job.kept], weighting) if job.kept else 1.0
-    return _Waiting(Problem(terms, weighting, rank, job.layer.device), job.rank, share, job.ticket)
+    share = _energy_share(terms, [term.bind(job.weight) for term in job.kept], weighting) if job.kept else 1.0
+    return _PendingJob(job.index, job.rank, weighting, share), Problem(terms, weighting, rank, job.layer.device)
 
 
-def can_pack(job: Job, settings: Settings) -> bool:
-    """Only where it needs no slower route than 16-bit factors would take."""
+def can_pack(job: CompressionJob, settings: Settings) -> bool:
+    """Whether 8-bit factors of twice the rank would need no slower route than 16-bit factors take."""
     layer, shape = job.layer, job.terms[0].shape
     if layer.op != "linear" or job.rank >= min(shape):
         return False
     if settings.mode == "auto" and 2 * job.rank * sum(shape) >= sum(term.flops for term in job.terms):
         return False  # slower than the terms that it was to make cheaper
     route = Planner(layer, settings).route([meta_factors(layer.size, job.rank)])
-    if route is None or route.cost(layer, [_packed_stand_in(layer.size, 2 * job.rank)]) is None:
+    if route is None or route.cost(layer, [_meta_packed_factors(layer.size, 2 * job.rank)]) is None:
         return False
-    return job.prefers(_packed_stand_in(shape, 2 * job.rank))
+    return job.prefers(_meta_packed_factors(shape, 2 * job.rank))
 
 
-def _packed_stand_in(shape: tuple[int, int], rank: int) -> PackedLowRank:
+def _meta_packed_factors(shape: tuple[int, int], rank: int) -> PackedLowRank:
     factors = meta_factors(shape, rank).to(dtype=torch.int8)
     return PackedLowRank(factors.up, factors.down, torch.empty(rank, device="meta"))
 
 
-def _solved(batch: Sequence[_Waiting]) -> Iterator[tuple[Any, Compressed]]:
-    for waiting, solution in zip(batch, solve([waiting.problem for waiting in batch]), strict=True):
-        weighting = waiting.problem.weighting
-        term: Term = solution.factors
-        exact, retained = solution.exact, solution.retained
-        if solution.factors.rank > waiting.rank:
-            exact, (term, retained) = False, _fitted(solution, waiting.rank, weighting)
-        if waiting.share != 1:
-            retained = max(0.0, 1 - (1 - retained) * waiting.share)
-        yield (
-            waiting.ticket,
-            Compressed((term,), exact, retained, None if weighting is None else weighting.source),
-        )
+def _result_of(pending: _PendingJob, solution: Solution) -> Compressed:
+    weighting = pending.weighting
+    term: Term = solution.factors
+    exact, retained = solution.exact, solution.retained
+    if solution.factors.rank > pending.rank:
+        term, retained = _pack_or_truncate(solution, pending.rank, weighting)
+        exact = False
+    if pending.share != 1:
+        retained = max(0.0, 1 - (1 - retained) * pending.share)
+    return Compressed((term,), exact, retained, None if weighting is None else weighting.source)
 
 
-def _fitted(solution: Solution, rank: int, weighting: Weighting | None) -> tuple[Term, float]:
+def _pack_or_truncate(solution: Solution, rank: int, weighting: Weighting | None) -> tuple[Term, float]:
     """A solution of about twice the rank in the memory of `rank`, packed or cut, with what that retains."""
     factors = solution.factors.to(dtype=torch.float32)
     seen = _weighted(factors.down, weighting)
     energies = seen.square().sum(1)  # `up` is orthonormal
     total = energies.sum()
-    if (cut := float(energies[rank:].sum() / total)) < PACKING_NOISE:
+    cut = float(energies[rank:].sum() / total)
+    if cut < PACKING_NOISE:
         up, down = solution.factors.up[:, :rank].clone(), solution.factors.down[:rank].clone()
         return LowRank(up, down), solution.retained * (1 - cut)
     packed = PackedLowRank.of(factors)
@@ -165,7 +146,7 @@ def _weighted(matrix: Tensor, weighting: Weighting | None) -> Tensor:
     return torch.cat([scaled, matrix @ (weighting.basis / peak).to(matrix.device)], 1)
 
 
-def _share(terms: Sequence[Term], kept: Sequence[Term], weighting: Weighting | None) -> float:
+def _energy_share(terms: Sequence[Term], kept: Sequence[Term], weighting: Weighting | None) -> float:
     device = next((term.device for term in (*terms, *kept) if term.device.type != "cpu"), None)
     first, *others = (term.to(device).dense() for term in terms)
     part = sum(others, first)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from loragraft.calibration import Calibration
 from loragraft.deltas import Delta, LowRank
 from loragraft.errors import AdapterError
-from loragraft.hosting.compression import Job, compress
+from loragraft.hosting.compression import CompressionJob, compress
 from loragraft.hosting.planner import Planner
 from loragraft.hosting.prepare import PreparedAdapter, WeightChange, weighting_key
 from loragraft.hosting.request import RequestedAdapter
@@ -112,7 +112,9 @@ def _fit_to_rank(
             change = changes[index]
             others = tuple(term for term in change.delta.terms if not isinstance(term, LowRank))
             changes[index] = replace(change, delta=Delta(others, change.delta.bias))
-            jobs.append(Job(change.layer, factors[index], (), change.layer.weight, rank, _is_low_rank, index))
+            jobs.append(
+                CompressionJob(change.layer, factors[index], (), change.layer.weight, rank, _is_low_rank, index)
+            )
     for index, result in compress(jobs, calibration, settings):
         changes[index] = changes[index].with_result(result)
     return [replace(each, change=change) for each, change in zip(stack, changes, strict=True)]

@@ -18,7 +18,7 @@ from loragraft.deltas import Delta, Dense, Index, Relative, Site, Term
 from loragraft.deltas.axis import take
 from loragraft.errors import AdapterError
 from loragraft.hosting import widening
-from loragraft.hosting.compression import Compressed, Job, compress
+from loragraft.hosting.compression import Compressed, CompressionJob, compress
 from loragraft.hosting.planner import Planner, meta_factors
 from loragraft.hosting.request import Name, RequestedAdapter
 from loragraft.layers.discovery import LayerSite, Model
@@ -175,7 +175,7 @@ def prepare_from_header(entry: RequestedAdapter, model: Model, settings: Setting
     for job in _cut_to_layers(adapter.outline(), entry, model, settings, changes):
         shape = job.terms[0].shape
         factors = meta_factors(shape, min(job.rank, *shape))
-        changes[job.ticket] = changes[job.ticket].with_result(Compressed((factors,), False, math.nan, None))
+        changes[job.index] = changes[job.index].with_result(Compressed((factors,), False, math.nan, None))
     return PreparedAdapter(changes, list(adapter.skipped), list(adapter.warnings), False, 0.0)
 
 
@@ -185,7 +185,7 @@ def _cut_to_layers(
     model: Model,
     settings: Settings,
     changes: list[WeightChange],
-) -> Iterator[Job]:
+) -> Iterator[CompressionJob]:
     """Append each change with its exact terms, and yield a job for the others."""
     rank = min(settings.rank, entry.use.max_rank or settings.rank)
     for site, whole in deltas:
@@ -203,7 +203,7 @@ def _cut_to_layers(
             exact = Delta(_for_cache(kept, layer), bias)
             changes.append(WeightChange(site.name, layer, part.rows, exact, _for_cache(extra, layer)))
             if rest:
-                yield Job(layer, tuple(rest), tuple(kept), weight, rank, planner.prefers, len(changes) - 1)
+                yield CompressionJob(layer, tuple(rest), tuple(kept), weight, rank, planner.prefers, len(changes) - 1)
 
 
 def _split_exact(

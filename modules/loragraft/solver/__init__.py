@@ -10,7 +10,7 @@ No inverse of S is taken, so dead channels and outliers can't blow up.
 `subspace.py` on a `DeltaBatch` and a `SecondMomentBatch`.
 """
 
-from loragraft.solver.driver import batch_size, solve, solve_stream
+from loragraft.solver.driver import solve, solve_stream
 from loragraft.solver.problem import Problem, Solution
 
-__all__ = ["Problem", "Solution", "batch_size", "solve", "solve_stream"]
+__all__ = ["Problem", "Solution", "solve", "solve_stream"]

@@ -69,12 +69,6 @@ def solve(problems: Sequence[Problem]) -> list[Solution]:
     return [solutions[index] for index in range(len(problems))]
 
 
-def batch_size(problem: Problem) -> int:
-    """How many problems like this one to hand to `solve` at once."""
-    can_batch = _has_bfloat16(problem.device) and batched.accepts(problem)
-    return max(1, batched.batch_size(problem, WORKSPACE)) if can_batch else 1
-
-
 def _simplified(problem: Problem) -> Problem:
     """The problem, checked, without its terms of scale 0."""
     if not problem.terms or any(term.shape != problem.shape for term in problem.terms[1:]):

@@ -35,10 +35,11 @@ from loragraft.solver import Problem, solve_stream
 
 def restore(
     model: Model,
+    reference: Any,
     calibration: Calibration | None,
     settings: Settings,
-    reference: Any,
     path: str | os.PathLike[str],
+    *,
     rank: int = 64,
     ranks: Mapping[str, int] | None = None,
     overwrite: bool = False,
