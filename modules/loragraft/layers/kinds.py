@@ -45,5 +45,3 @@ REVISERS: tuple[Callable[[nn.Module, Location, list[Layer]], Sequence[Layer]], .
 
 Each is given a component, its location and the layers that `KINDS` found in it, and returns the corrected list.
 """
-FLAVOURS = REVISERS
-"""Deprecated."""

@@ -46,10 +46,6 @@ class Interceptor:
 
     stage = Stage.ADD
 
-    def __init_subclass__(cls) -> None:
-        if "depth" in vars(cls):  # the deprecated spelling
-            cls.stage = Stage(vars(cls)["depth"])
-
     def __call__(self, call: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
         """`call(*args, **kwargs)` runs what is further in."""
         raise NotImplementedError
@@ -69,10 +65,6 @@ class InterceptorMount(Mount):
     def remove(self) -> None:
         if (module := self._module()) is not None:
             release(module, self._interceptor)
-
-
-Intercepting = InterceptorMount
-"""Deprecated."""
 
 
 class _Wrapper:

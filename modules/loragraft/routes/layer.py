@@ -136,12 +136,7 @@ class Layer(ABC):
 
     def input_view(self) -> InputView | None:
         """Where calibration can see this layer's input, or None if that is nowhere."""
-        return None if self.tap is None else InputView(self.module)
-
-    @property
-    def tap(self) -> nn.Module | None:
-        """Deprecated: override `input_view`."""
-        return self.module
+        return InputView(self.module)
 
     def estimated_input_rms(self) -> Tensor | None:
         """An (in,) guess at the input's RMS from the stored tensors, which weights a compression until calibration."""

@@ -1,3 +1,0 @@
-"""Deprecated: import `routes.offload`."""
-
-from loragraft.routes.offload import *  # noqa: F403
