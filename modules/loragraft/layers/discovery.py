@@ -46,7 +46,7 @@ class Model:
     It holds the modules weakly. `roots` are the host's components at the time; `describes` says if they still are.
     """
 
-    def __init__(self, roots: Mapping[str, nn.Module], host: Host | None = None, _: None = None) -> None:
+    def __init__(self, roots: Mapping[str, nn.Module], host: Host | None = None) -> None:
         self.host = host or Host(roots)
         self.layers: list[Layer] = []
         self.components: dict[str, Component] = {}
