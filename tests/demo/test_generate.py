@@ -36,6 +36,33 @@ def test_a_model_folder_and_a_lora_folder_do_as_the_built_in_ones(tmp_path):
     assert 0 < np.abs(first - second).mean() < 10, "only their padding differs"
 
 
+def picture(tags):
+    assert main(["generate", f"a cat {tags}", "--out", "cat.png"]) == 0
+    with Image.open("cat.png") as image:
+        return np.array(image)
+
+
+def test_keys_and_block_weights_spell_the_same_request(capsys):
+    plain = picture("<lora:gold>")
+    for tags in ("<lora:gold:te=0:unet=1>", "<lora:gold:2:lbw=0.5>", "<lora:gold:1:lbw=1,2>"):
+        assert np.array_equal(picture(tags), plain), tags
+    assert "lbw is ignored" in capsys.readouterr().err
+
+
+def test_a_schedule_sets_the_strength_of_each_step():
+    pipeline = demo.load()
+    graft = loragraft.attach(pipeline, loragraft.Settings(capture=False))
+    strengths = [0, 0.5, 1, 1]
+
+    def set_next_strength(*_):
+        graft.apply({demo.LORA: strengths.pop(0)})
+
+    pipeline.transformer.register_forward_pre_hook(set_next_strength)
+    expected = (demo.draw(pipeline, ["a cat"], 0)[0] * 255).round().permute(1, 2, 0)
+    assert not strengths
+    assert np.array_equal(picture("<lora:gold:0@0,1@1>"), expected)
+
+
 def test_a_subject_that_the_model_cannot_draw_is_pointed_out(capsys):
     assert main(["generate", "a cathedral", "--steps", "1"]) == 0
     assert "names.txt" in capsys.readouterr().err

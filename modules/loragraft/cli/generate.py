@@ -9,13 +9,22 @@ import itertools
 import re
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import loragraft
 from loragraft import demo
-from loragraft.cli import models, tags
+from loragraft.cli import models
+from loragraft.cli.tags import read_prompt
+from loragraft.host import components_of, denoisers_among
+
+if TYPE_CHECKING:
+    from loragraft.graft import Graft
+    from loragraft.prompts.request import TagRequest
+    from loragraft.prompts.tags import Tag
 
 SAMPLING = {"steps": "num_inference_steps", "width": "width", "height": "height", "guidance": "guidance_scale"}
+ASSUMED_STEPS = 50
+"""For a pipeline that declares no default. While it runs, schedules follow its real number of steps."""
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,9 +41,8 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     # All that can be refused without the model is refused before it loads.
-    prompt, strengths = tags.split(args.prompt)
     folders = [args.lora_dir] * (args.lora_dir is not None) + [demo.ADAPTERS] * models.is_built_in(args)
-    request = tags.request(strengths, folders)
+    prompt, tags, files = read_prompt(args.prompt, folders)
     settings = models.settings(args)
     _check_options(args)
     if models.is_built_in(args):
@@ -42,11 +50,12 @@ def run(args: argparse.Namespace) -> int:
 
     pipeline = models.load(args)
     options = _options(args, pipeline)
+    request = _request(tags, files, pipeline, _steps(pipeline, options))
     graft = loragraft.attach(pipeline, settings)
     try:
-        report = graft.apply(request)
+        report = graft.apply(request.uses())
         print(report.summary())
-        image = pipeline(prompt=prompt, **options).images[0]
+        image = _draw(pipeline, graft, request, {"prompt": prompt, **options})
     finally:
         graft.detach()
     notes = f"Seed: {args.seed}, Size: {image.width}x{image.height}, Calibration: {report.calibration or 'none'}"
@@ -77,6 +86,45 @@ def _options(args: argparse.Namespace, pipeline: Any) -> dict[str, Any]:
     given = {key: value for flag, key in SAMPLING.items() if (value := getattr(args, flag)) is not None}
     # On the CPU, so that a seed means the same noise on every device.
     return models.sampling(args) | given | {"generator": torch.Generator().manual_seed(args.seed)}
+
+
+def _steps(pipeline: Any, options: dict[str, Any]) -> int:
+    parameter = inspect.signature(pipeline.__call__).parameters.get("num_inference_steps")
+    steps = options.get("num_inference_steps", parameter and parameter.default)
+    return steps if isinstance(steps, int) else ASSUMED_STEPS
+
+
+def _request(tags: list[Tag], files: dict[str, Path], pipeline: Any, steps: int) -> TagRequest:
+    from loragraft.layers.discovery import discover
+    from loragraft.prompts.request import TagContext, TagRequest
+
+    context = TagContext.of(discover(pipeline), pipeline, steps)
+    request = TagRequest(tags, context, lambda names: [files[name] for name in names])
+    for warning in request.warnings:
+        print(f"loragraft: {warning}", file=sys.stderr)
+    return request
+
+
+def _draw(pipeline: Any, graft: Graft, request: TagRequest, options: dict[str, Any]) -> Any:
+    """One image, with scheduled strengths set anew at each step."""
+    step = 0
+
+    def count_step(_pipeline: Any, finished: int, _timestep: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+        nonlocal step
+        step = finished + 1
+        return tensors
+
+    if request.is_scheduled:
+        if "callback_on_step_end" not in inspect.signature(pipeline.__call__).parameters:
+            raise ValueError(f"{type(pipeline).__name__} doesn't report its steps; give a number, not a schedule")
+        options = options | {"callback_on_step_end": count_step}
+    denoisers = (getattr(pipeline, name) for name in denoisers_among(components_of(pipeline)))
+    hooks = request.hook_schedules(denoisers, lambda: (step, getattr(pipeline, "_num_timesteps", None)), graft.adjust)
+    try:
+        return pipeline(**options).images[0]
+    finally:
+        for hook in hooks:
+            hook.remove()
 
 
 def _save(image: Any, path: Path | None, parameters: str) -> Path:

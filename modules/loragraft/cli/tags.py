@@ -1,79 +1,56 @@
-"""`<lora:name:strength>` tags in a prompt, and the files that they name."""
+"""A command line's prompt: its tags and their files, checked before the model loads."""
 
 from __future__ import annotations
 
-import difflib
 import math
-import os
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from loragraft import AdapterError
-
-TAG = re.compile(r"<lora:([^<>]*)>", re.IGNORECASE)
-SUFFIXES = (".safetensors", ".pt", ".ckpt", ".bin")
-
-
-def split(prompt: str) -> tuple[str, dict[str, float]]:
-    """The prompt without its tags, and the strength of each name. A repeated name's strengths add up."""
-    strengths: dict[str, float] = {}
-    for tag in TAG.finditer(prompt):
-        name, _, text = (part.strip() for part in tag[1].partition(":"))
-        try:
-            strength = float(text or 1)
-        except ValueError:
-            strength = math.nan
-        if not name or not math.isfinite(strength):
-            raise ValueError(f"{tag[0]!r} is not <lora:name> or <lora:name:strength> with a finite number")
-        strengths[name] = strengths.get(name, 0.0) + strength
-    text = " ".join(TAG.sub(" ", prompt).split())
-    if "<lora:" in text.lower():
-        raise ValueError(f"a <lora: tag is not closed in {text!r}")
-    return text, strengths
+from loragraft.errors import AdapterError
+from loragraft.prompts.names import find_adapter, list_adapters
+from loragraft.prompts.schedule import Schedule
+from loragraft.prompts.tags import KEYS, Tag, split_prompt
 
 
-def request(strengths: dict[str, float], folders: Sequence[Path]) -> dict[Path, float]:
-    """What to pass to `apply`. A name is looked up among the folders' adapters, in order; it is never a path."""
+def read_prompt(prompt: str, folders: Sequence[Path]) -> tuple[str, list[Tag], dict[str, Path]]:
+    """The prompt without its tags, the tags, and the file of each name, from the first folder that has it."""
+    text, tags = split_prompt(prompt)
+    for tag in tags:
+        _refuse_mistakes(tag)
     for folder in folders:
         if not folder.is_dir():
             raise NotADirectoryError(f"{str(folder)!r}: no such folder")
-    listings = [(folder, sorted(_adapters(folder))) for folder in folders if strengths]
-    found: dict[Path, float] = {}
-    for name, strength in strengths.items():
-        path = _find(name, listings)
-        found[path] = found.get(path, 0.0) + strength
-    return found
+    if not tags:
+        return text, [], {}
+    if not folders:
+        raise AdapterError(f"no adapter {tags[0].name!r} in any folder; give --lora-dir")
+    listings = {folder: list_adapters(folder) for folder in folders}
+    files = {tag.name: find_adapter(tag.name, listings) for tag in tags}
+    return text, _add_up_repeats(tags, files), files
 
 
-def _find(name: str, listings: Sequence[tuple[Path, list[Path]]]) -> Path:
-    wanted = name.replace("\\", "/")
-    for folder, paths in listings:
-        matches = [path for path in paths if wanted in (_bare(path).as_posix(), path.as_posix())]
-        matches = matches or [path for path in paths if wanted in (_bare(path).name, path.name)]
-        if len(matches) > 1:
-            raise AdapterError(f"{name!r} could be {' or '.join(repr(path.as_posix()) for path in matches)}")
-        if matches:
-            return folder / matches[0]
-    where = " or ".join(repr(str(folder)) for folder, _ in listings) or "any folder; give --lora-dir"
-    close = difflib.get_close_matches(name, [_bare(path).name for _, paths in listings for path in paths], 1)
-    raise AdapterError(f"no adapter {name!r} in {where}" + "".join(f"; did you mean {each!r}?" for each in close))
+def _refuse_mistakes(tag: Tag) -> None:
+    """A WebUI warns of a stray word and goes on. A script's warnings may go unread, so here it is an error."""
+    if tag.ignored:
+        keys = ", ".join(f"{key}=" for key in KEYS)
+        raise AdapterError(
+            f"{tag.text}: cannot read {', '.join(map(repr, tag.ignored))}; "
+            f"after the name, a tag takes a finite number or a schedule, then high, low, {keys}"
+        )
+    if not all(math.isfinite(value) for schedule in (tag.text_encoder, *tag.sides) for value in schedule.values):
+        raise AdapterError(f"{tag.text}: a strength must be a finite number")
 
 
-def _adapters(folder: Path) -> Iterator[Path]:
-    """Adapter files and PEFT folders, relative to `folder`."""
-    seen = set()
-    for root, subfolders, files in os.walk(folder, followlinks=True):
-        subfolders.sort()
-        here = Path(root)
-        if here.resolve() in seen:  # a link back to a parent
-            subfolders.clear()
-            continue
-        seen.add(here.resolve())
-        if "adapter_config.json" in files and here != folder:
-            yield here.relative_to(folder)
-        yield from (here.relative_to(folder) / file for file in files if file.lower().endswith(SUFFIXES))
-
-
-def _bare(path: Path) -> Path:
-    return path.with_suffix("") if path.suffix.lower() in SUFFIXES else path
+def _add_up_repeats(tags: Sequence[Tag], files: Mapping[str, Path]) -> list[Tag]:
+    """Tags that give one file nothing but a number become one tag. Any others stack, as different files do."""
+    merged: dict[Path | int, Tag] = {}
+    for index, tag in enumerate(tags):
+        is_plain = not (tag.keys or tag.expert or tag.is_scheduled)
+        key = files[tag.name] if is_plain else index
+        if key in merged:
+            total = Schedule((merged[key].text_encoder.values[0] + tag.text_encoder.values[0],))
+            merged[key] = replace(merged[key], text_encoder=total, sides=(total,) * len(tag.sides))
+        else:
+            merged[key] = tag
+    return list(merged.values())

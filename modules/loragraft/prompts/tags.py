@@ -1,133 +1,140 @@
-"""From `<lora:...>` tags to uses of adapters. The grammar is the WebUI's: its own parser reads each tag."""
+"""The grammar of `<lora:name[:strength][:word][:key=value]...>`, which reads a tag as SD.Next does.
+
+Nothing here needs a model. What a tag means for one is in `request.py`.
+"""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from loragraft.errors import AdapterError
-from loragraft.prompts.blocks import Blocks, Presets
-from loragraft.settings import Use, is_text_encoder
+from loragraft.prompts.schedule import Schedule
 
-Parser = Callable[[Any, int, int], Sequence[Any]]
-"""The WebUI's reading of one tag at one step of so many: lists of names, te and unet strengths, ranks, targets."""
-
-KEYS = ("te", "unet", "in", "mid", "out", "dyn", "module", "lbw")
-EXPERTS = {"high": "transformer", "low": "transformer_2"}
+TAG = re.compile(r"<lora:([^<>]*)>", re.IGNORECASE)
+SIDE_KEYS = ("in", "mid", "out")
+KEYS = ("te", "unet", *SIDE_KEYS, "dyn", "module", "lbw")
+EXPERT_WORDS = ("high", "low")
 
 
 @dataclass(frozen=True)
-class Context:
-    """What a tag's meaning depends on, besides its text."""
-
-    parse: Parser
-    steps: int
-    components: Collection[str]
-    blocks: Blocks
-    presets: Presets = field(default_factory=dict)
-    has_experts: bool = False
-    text_encoders: bool = True
-
-
 class Tag:
-    """One tag, checked. It is `idle` if it changes nothing at any step.
+    """What one tag says. Shells get it from `split_prompt` or `parse_tag`, and pass it to `TagRequest`.
 
-    Raises AdapterError for a value that makes no sense; what is merely ignored goes into `warnings`.
+    text: the whole tag, for messages.
+    text_encoder: the text encoders' strength.
+    sides: the strengths of the denoiser's input, middle and output blocks.
+    max_rank, module, block_weights: the values of `dyn=`, `module=` and `lbw=`.
+    expert: "high" or "low", if the tag has that word.
+    keys: the keys that were given.
+    ignored: the words and keys that mean nothing.
     """
 
-    def __init__(self, params: Any, context: Context) -> None:
-        self._params, self._context = params, context
-        self.text = f"<lora:{':'.join(params.items)}>"
-        self.scheduled = any("@" in item for item in params.items[1:])
-        self.warnings: list[str] = []
-        steps = range(max(context.steps, 1) if self.scheduled else 1)
-        self.peak = max(steps, key=lambda step: sum(map(abs, self._strengths(step, context.steps))))
-        self.name: str = params.positional[0]
-        names, _, _, ranks, targets = self._read(self.peak, context.steps)[:5]
-        self.idle = not names
-        self._max_rank = ranks[0] if names else None
-        self._component = self._target(targets[0]) if names else None
-        self._vector = self._block_weights()
-        self._note_the_ignored()
+    text: str
+    name: str
+    text_encoder: Schedule
+    sides: tuple[Schedule, ...]
+    max_rank: int | None
+    module: str | None
+    block_weights: str | None
+    expert: str | None
+    keys: frozenset[str]
+    ignored: tuple[str, ...]
 
-    def use(self, step: int | None = None, steps: int | None = None) -> Use:
-        """At one step of a pass; by default at its strongest."""
-        context = self._context
-        by_side = self._strengths(self.peak if step is None else step, steps or context.steps)[1:]
-        # The prompt is encoded before the first step.
-        text_encoder = self._strengths(0, context.steps)[0] if context.text_encoders else 0.0
-        if self._component is not None and is_text_encoder(self._component):
-            return Use(0.0, text_encoder, max_rank=self._max_rank)
-        if self._vector is None and len(set(by_side)) == 1:
-            return Use(by_side[0], text_encoder, None, self._component, self._max_rank)
-        vector = self._vector or [1.0] * (1 + len(context.blocks.sides))
-        if context.blocks.is_unet:
-            text_encoder *= vector[0]
-        return Use(1.0, text_encoder, context.blocks.strengths(by_side, vector), self._component, self._max_rank)
+    @property
+    def is_scheduled(self) -> bool:
+        return not all(schedule.is_constant for schedule in (self.text_encoder, *self.sides))
 
-    def _read(self, step: int, steps: int) -> Sequence[Any]:
-        try:
-            return self._context.parse(self._params, step, max(steps, 3))  # it divides by `steps - 2`
-        except (ValueError, IndexError, TypeError) as error:
-            raise AdapterError(f"{self.text} cannot be read: {error}") from error
-
-    def _strengths(self, step: int, steps: int) -> list[float]:
-        """For the text encoders, then for the denoiser's input, middle and output sides."""
-        names, text_encoder, by_side = self._read(step, steps)[:3]
-        values = [text_encoder[0], *by_side[0]] if names else [0.0] * 4
-        for value in values:
-            if isinstance(value, str) or not math.isfinite(value):
-                raise AdapterError(f"{self.text}: a strength must be a finite number, not '{value}'")
-        return [float(value) for value in values]
-
-    def _target(self, implied: Sequence[str]) -> str | None:
-        """`module=` comes first, then `high` or `low`, then what the file's name implies."""
-        components = self._context.components
-        if (module := self._params.named.get("module", "").lower()) != "":
-            if module not in components:
-                raise AdapterError(f"{self.text}: the model has no '{module}', only {', '.join(components)}")
-            return module
-        said = [EXPERTS[word] for word in map(str.lower, self._params.positional[1:]) if word in EXPERTS]
-        expert = next(iter([*said, *implied]), None)
-        if not self._context.has_experts:  # so that `my_lowpoly` is just a name
-            if said:
-                self.warnings.append(f"{self.text}: high and low are ignored, as the model has one denoiser")
-            return None
-        if expert is not None and expert not in components:
-            self.idle = True
-            self.warnings.append(f"{self.text} is left out: it is for {expert}, which is not loaded")
-        return expert or default_expert(components)
-
-    def _block_weights(self) -> list[float] | None:
-        text, blocks = self._params.named.get("lbw"), self._context.blocks
-        vector = None if text is None else blocks.vector(text, self._context.presets)
-        if text is not None and vector is None:
-            size = 1 + len(blocks.sides)
-            self.warnings.append(f"{self.text}: lbw is ignored; give a preset's name, or 1 or {size} numbers")
-        return vector
-
-    def _note_the_ignored(self) -> None:
-        named, words = self._params.named, self._params.positional[1:]
-        if words and ("@" in words[0] or _is_number(words[0])):
-            words = words[1:]
-        ignored = [word for word in words if word and word.lower() not in EXPERTS]
-        ignored += [f"{key}=" for key in named if key not in KEYS]
-        if ignored:
-            self.warnings.append(f"{self.text}: ignored {', '.join(ignored)}")
-        if self.idle and "te" in named and "unet" not in named and not any(self._strengths(0, self._context.steps)):
-            self.warnings.append(f"{self.text} does nothing: te= sets the denoiser too, unless unet= is given")
+    @property
+    def expert_in_name(self) -> str | None:
+        """The expert that a name such as `dance_low` suggests."""
+        name = self.name.lower()
+        return next((word for word in EXPERT_WORDS if name == word or f"_{word}" in name or f"{word} " in name), None)
 
 
-def default_expert(components: Collection[str]) -> str | None:
-    """As in SD.Next, a file goes to the first of two denoisers unless its tag says otherwise."""
-    return EXPERTS["high"] if all(name in components for name in EXPERTS.values()) else None
+def split_prompt(prompt: str, default_strength: float = 1.0) -> tuple[str, list[Tag]]:
+    """The prompt without its tags, and the tags. For a shell whose host doesn't take them out itself.
+
+    Raises AdapterError for a tag that is not closed, has no name or has a value that is no number.
+    """
+    tags = []
+    for match in TAG.finditer(prompt):
+        name, *fields = (field.strip() for field in match[1].split(":"))
+        if not name:
+            raise AdapterError(f"{match[0]} names no adapter; write <lora:name> or <lora:name:strength>")
+        words, options = _words_and_options(fields)
+        tags.append(_tag(match[0], name, words, options, default_strength))
+    text = " ".join(TAG.sub(" ", prompt).split())
+    if "<lora:" in text.lower():
+        raise AdapterError(f"a <lora: tag is not closed in {text!r}")
+    return text, tags
 
 
-def _is_number(text: str) -> bool:
+def parse_tag(fields: Sequence[str], default_strength: float = 1.0) -> Tag:
+    """From a tag that the host has found and split at its colons. The name is the first field that is no option."""
+    text = f"<lora:{':'.join(fields)}>"
+    words, options = _words_and_options(fields)
+    if not words:
+        raise AdapterError(f"{text} cannot be read: it names no adapter")
+    return _tag(text, words[0], words[1:], options, default_strength)
+
+
+def _words_and_options(fields: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """A field with exactly one `=` is an option. If a key is repeated, its last value counts."""
+    words, options = [], {}
+    for field in fields:
+        if field.count("=") == 1:
+            key, value = field.split("=")
+            options[key] = value
+        else:
+            words.append(field)
+    return words, options
+
+
+def _tag(text: str, name: str, words: list[str], options: dict[str, str], default_strength: float) -> Tag:
+    strength = str(default_strength)
+    if words and _is_strength(words[0]):
+        strength, *words = words
+    # Each strength is the default of the next: the plain one of te=, te= of unet=, and unet= of in=, mid= and out=.
+    text_encoder = options.get("te", strength)
+    denoiser = options.get("unet", text_encoder)
+    experts = [word.lower() for word in words if word.lower() in EXPERT_WORDS]
+    ignored = [word for word in words if word and word.lower() not in EXPERT_WORDS]
+    ignored += [f"{key}=" for key in options if key not in KEYS]
+    return Tag(
+        text=text,
+        name=name,
+        text_encoder=_schedule(text, text_encoder),
+        sides=tuple(_schedule(text, options.get(key, denoiser)) for key in SIDE_KEYS),
+        max_rank=_rank(text, options["dyn"]) if "dyn" in options else None,
+        module=options.get("module", "").lower() or None,
+        block_weights=options.get("lbw"),
+        expert=experts[0] if experts else None,
+        keys=frozenset(options),
+        ignored=tuple(ignored),
+    )
+
+
+def _is_strength(word: str) -> bool:
     try:
-        float(text)
+        float(word)
     except ValueError:
-        return False
+        return "@" in word
     return True
+
+
+def _schedule(text: str, value: str) -> Schedule:
+    try:
+        return Schedule.parse(value)
+    except ValueError as error:
+        if "@" in value:
+            raise AdapterError(f"{text} cannot be read: '{value}' is not a schedule such as 1@0,0@1") from error
+        raise AdapterError(f"{text}: a strength must be a finite number, not '{value}'") from error
+
+
+def _rank(text: str, value: str) -> int:
+    try:
+        return int(value)
+    except ValueError as error:
+        raise AdapterError(f"{text} cannot be read: dyn= takes a whole number, not '{value}'") from error

@@ -1,11 +1,8 @@
-"""Tags and block weights, without a server. The parser is the stand-in's; test_requests.py has SD.Next's own."""
+"""What tags mean for a model: strengths, schedules, experts and block weights."""
 
 import math
 import re
-import runpy
-import sys
-from types import SimpleNamespace
-from unittest import mock
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,30 +11,19 @@ from hypothesis import strategies as st
 
 from loragraft import AdapterError, Use
 from loragraft.prompts.blocks import Blocks
-from loragraft.prompts.tags import Context, Tag
-from tests.webui.harness import HERE
+from loragraft.prompts.request import ResolvedTag, TagContext, TagRequest
+from loragraft.prompts.tags import parse_tag, split_prompt
 
 FLUX = Blocks.of(
     ["x_embedder", *(f"transformer_blocks.{n}.attn.to_q" for n in range(19))]
     + [f"single_transformer_blocks.{n}.proj_out" for n in range(38)]
 )
-EXPERTS = ("transformer", "transformer_2", "text_encoder")
+EXPERTS = {"high": "transformer", "low": "transformer_2"}
 
 
-@pytest.fixture(scope="module")
-def read():
-    host = mock.MagicMock()
-    host.shared.opts = SimpleNamespace(extra_networks_default_multiplier=1.0, standin_release="july")
-    with mock.patch.dict(sys.modules, dict.fromkeys(("modules", "modules.lora", "modules.logger"), host)):
-        parse = runpy.run_path(str(HERE / "standin/modules/lora/extra_networks_lora.py"))["parse"]
-        params = runpy.run_path(str(HERE / "standin/modules/extra_networks.py"))["ExtraNetworkParams"]
-
-    def read(text, **context):
-        usual = {"steps": 12, "components": ("transformer", "text_encoder"), "blocks": FLUX}
-        parser = lambda tag, step, steps: parse(SimpleNamespace(steps=steps), [tag], step)  # noqa: E731
-        return Tag(params(text.split(":")), Context(parser, **usual | context))
-
-    return read
+def read(text, **context):
+    usual = {"steps": 12, "components": ("transformer", "text_encoder"), "blocks": FLUX}
+    return ResolvedTag(parse_tag(text.split(":")), TagContext(**usual | context))
 
 
 def unet(levels):
@@ -56,7 +42,7 @@ def muted(strengths):
     return {path for path, strength in strengths.items() if strength == 0}
 
 
-def test_strengths(read):
+def test_strengths_reach_the_denoiser_and_the_text_encoders():
     assert read("a:0.8").use() == Use(0.8, 0.8)
     assert read("a:-2:te=0.5:unet=0.25:dyn=8").use() == Use(0.25, 0.5, max_rank=8)
     assert read("a:0.8", text_encoders=False).use() == Use(0.8, 0.0)
@@ -64,7 +50,7 @@ def test_strengths(read):
     assert read("a:0").idle and not read("a:0").warnings
 
 
-def test_schedules(read):
+def test_a_schedule_moves_the_denoiser_and_gives_the_text_encoders_its_start():
     rising = read("a:0@0,1@1")
     assert not rising.idle and rising.use().strength == 1
     assert [rising.use(step).strength for step in (0, 5, 10, 11)] == [0, 0.5, 1, 1]
@@ -83,12 +69,23 @@ def test_schedules(read):
         ("a_low:1:module=Transformer", "transformer"),
     ],
 )
-def test_two_experts(read, text, component):
-    assert read(text, components=EXPERTS, has_experts=True).use().component == component
+def test_module_outranks_a_word_and_a_word_the_name(text, component):
+    assert read(text, components=tuple(EXPERTS.values()), experts=EXPERTS).use().component == component
 
 
-def test_an_expert_that_is_not_loaded(read):
-    tag = read("a:1:low", has_experts=True)
+def test_a_tag_without_an_expert_goes_to_the_one_that_is_loaded():
+    assert read("a:1", components=("transformer_2",), experts=EXPERTS).use().component == "transformer_2"
+
+
+def test_a_file_named_twice_is_requested_twice_and_an_idle_one_is_not_looked_up():
+    _, tags = split_prompt("<lora:a:0.25><lora:missing:0><lora:a:0.5>")
+    request = TagRequest(tags, TagContext(4, ("transformer",), FLUX), lambda names: [f"{name}.pt" for name in names])
+    uses = [(Path(path), use.strength) for path, use in request.uses().items()]
+    assert uses == [(Path("a.pt"), 0.25), (Path("a.pt"), 0.5)]
+
+
+def test_a_tag_for_an_expert_that_is_not_loaded_is_left_out():
+    tag = read("a:1:low", experts=EXPERTS)
     assert tag.idle and "not loaded" in tag.warnings[0]
     assert read("my_lowpoly:1").use() == Use(1.0, 1.0)
 
@@ -105,24 +102,24 @@ def test_an_expert_that_is_not_loaded(read):
         ("a:1:te=0", "unless unet= is given"),
     ],
 )
-def test_nothing_is_ignored_silently(read, text, said):
+def test_nothing_is_ignored_silently(text, said):
     (warning,) = read(text).warnings
     assert said in warning
 
 
-def test_a_transformers_sides_are_its_thirds(read):
+def test_a_transformers_sides_are_its_thirds():
     assert muted(read("a:1:mid=0").use().blocks) == {f"single_transformer_blocks.{n}" for n in range(19)}
     assert muted(read("a:1:lbw=double").use().blocks) == {f"single_transformer_blocks.{n}" for n in range(38)}
     assert read("a:1:lbw=NONE").use().text_encoder == 1
 
 
-def test_a_preset_is_stretched_and_keeps_base(read):
+def test_a_preset_is_stretched_and_keeps_base():
     blocks = read("a:2:lbw=ramp", presets={"RAMP": [0, *range(25)]}).use().blocks
     assert [blocks[path] for path in ("*", "transformer_blocks.0", "single_transformer_blocks.9")] == [2, 0, 24]
 
 
 @pytest.mark.parametrize(("levels", "slots", "short", "first"), [(4, 26, 17, "0"), (3, 20, 12, "1")])
-def test_unet_slots_follow_the_original_numbering(read, levels, slots, short, first):
+def test_unet_slots_follow_the_original_numbering(levels, slots, short, first):
     blocks = unet(levels)
     assert 1 + len(blocks.sides) == slots
     # input_blocks.0, .3 and .4; middle_block; output_blocks.2 and the last
@@ -143,7 +140,7 @@ KEYS = st.sampled_from(["", "", "te=", "unet=", "in=", "mid=", "out=", "dyn=", "
 
 @settings(max_examples=500, derandomize=True, deadline=None, database=None)
 @given(st.text(max_size=8), st.lists(st.tuples(KEYS, VALUES).map("".join), max_size=4), st.integers(1, 6))
-def test_any_tag_is_refused_by_name_or_finite_at_every_step(read, name, items, steps):
+def test_any_tag_is_refused_by_name_or_finite_at_every_step(name, items, steps):
     text = ":".join([name, *items])
     try:
         tag = read(text, steps=steps)
