@@ -6,8 +6,6 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from loragraft.host import is_text_encoder as is_text_encoder
-
 MODES = ("auto", "exact", "svd")
 ROUTES = ("auto", "fold", "branch")
 CALIBRATIONS = ("covariance", "rms", "off")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -19,7 +18,6 @@ if TYPE_CHECKING:
 SIGNATURES = {"activate": ["p", "params_list", "step", "include", "exclude"], "deactivate": ["p", "force"]}
 FUSE_OPTIONS = ("lora_fuse_native", "lora_fuse_diffusers")
 NEEDED = (
-    (extra_networks_lora, "parse"),
     (extra_networks_lora, "infotext"),
     (extra_networks_lora, "prompt"),
     (lora_common, "loaded_networks"),
@@ -53,12 +51,6 @@ def fusing_disabled(quantized: bool) -> Iterator[None]:
         yield
     finally:
         shared.opts.data.update(saved)
-
-
-def parse(p: Any, params: Any, step: int, steps: int) -> Sequence[Any]:
-    during_pass = copy.copy(p)
-    during_pass.steps = steps
-    return extra_networks_lora.parse(during_pass, [params], step)
 
 
 def files(names: Sequence[str]) -> list[Any]:
