@@ -95,7 +95,7 @@ def test_a_description_of_the_codes_is_all_that_a_quantizer_needs():
     case = Case(64, 128)
     codes, scales = case.noise(64, 128, size=20).to(torch.int8), case.noise(64, 1, size=1e-3).float()
     module, case.base = RowScaledLinear(codes, scales), codes.double() * scales
-    (case.layer,) = Model(roots={"": torch.nn.Sequential(module)}, device=DEVICE).layers
+    (case.layer,) = Model({"": torch.nn.Sequential(module)}).layers
     changes, x = [case.low_rank(4), case.kronecker((4, 4))], case.noise(8, 128)
     with case.hosting(Fused(RowScaledReader()), changes):
         assert error(module(x), x.double() @ case.expected(changes).T) < 5e-3
