@@ -6,8 +6,10 @@ them too; a program with other names lists its modules under these. A bare modul
 
 from __future__ import annotations
 
+import os
 import weakref
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -75,6 +77,13 @@ class Host:
             return True
         return "Control" in name.replace("ControlNet", "") or "Fill" in name
 
+    def checkpoint_files(self, component: str) -> Iterable[Path]:
+        """Files that the component may have been loaded from, for a model that hides its weights (Nunchaku's FLUX).
+
+        Each is checked against the model, so a host that doesn't know which it was may list several.
+        """
+        return ()
+
     def _remember(self, components: Mapping[str, nn.Module]) -> None:
         self._components = {name: weakref.ref(module) for name, module in components.items()}
 
@@ -82,10 +91,11 @@ class Host:
 class DiffusersHost(Host):
     """The host of `loragraft.attach` and the commands: a diffusers pipeline, or a bare module."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, checkpoint: str | os.PathLike[str] | None = None) -> None:
         components = components_of(model)
         super().__init__(components)
         self._model = weakref.ref(model)
+        self._checkpoints = () if checkpoint is None else (Path(checkpoint).absolute(),)
         self._pipeline_name = None if "" in components else type(model).__name__
 
     def components(self) -> dict[str, nn.Module]:
@@ -102,6 +112,9 @@ class DiffusersHost(Host):
     @property
     def pipeline_name(self) -> str | None:
         return self._pipeline_name
+
+    def checkpoint_files(self, component: str) -> Iterable[Path]:
+        return self._checkpoints
 
 
 def components_of(model: Any, ignored: Collection[str] = ()) -> dict[str, nn.Module]:

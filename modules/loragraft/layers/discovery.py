@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -76,7 +77,7 @@ class Model:
         return tuple((layer.device, layer.dtype) for layer in self._first_layers)
 
     def _add(self, component: str, root: nn.Module, device: torch.device | None) -> None:
-        top = Location(component, "", (weakref.ref(root),), device)
+        top = Location(component, "", (weakref.ref(root),), device, partial(self.host.checkpoint_files, component))
         aliases: list[tuple[str, str]] = []
         layers = list(_walk(root, top, {}, aliases))
         for revise in REVISERS:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, ClassVar
+from pathlib import Path
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -26,12 +27,14 @@ class Location:
     """Where a module is. `lineage` is the module, then its ancestors up to the component, all held weakly.
 
     `device` is where the host says the model runs, if it knows better than the weights do.
+    `checkpoint_files` lists the files that the host says the component may have been loaded from.
     """
 
     component: str
     name: str
     lineage: tuple[weakref.ref[nn.Module], ...]
     device: torch.device | None = None
+    checkpoint_files: Callable[[], Iterable[Path]] = tuple
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +73,20 @@ class InputView:
     derive: Callable[[Tensor], Tensor] | None = None
 
 
+ReplayedInputs = Callable[[bool], Iterable[tuple[Sequence[str], Tensor]]]
+"""One forward's inputs: rows (n, channels), each with the names of the layers that read them.
+
+With False it gives only those that cost nothing. With True it runs a part of the model again for the rest.
+"""
+
+
+class InputReplay(Protocol):
+    """How calibration gets the inputs of layers that no module shows. The layers of one component share it."""
+
+    def watch(self, on_forward: Callable[[ReplayedInputs], None]) -> list[Mount]:
+        """Mounts that call `on_forward` once in each forward of the component, and change no result."""
+
+
 class Layer(ABC):
     """One weight of the model, as routes, hosting and calibration see it.
 
@@ -83,6 +100,8 @@ class Layer(ABC):
     """Why it has no routes, if it has none."""
     offload_mount: Callable[[], Mount] | None = None
     """Makes a mount that must be on whenever anything of ours is on this layer, such as one that steers offloading."""
+    input_replay: InputReplay | None = None
+    """Where calibration gets its input if it has no `input_view`."""
     input_note: str | None = None
     """For the report: how `input_view` arrives at the layer's input, where it can't see that directly."""
 
