@@ -128,6 +128,7 @@ BAD = [
     ("cut short or damaged", lambda at: written(at, pickled(at, pair(Q)[0]).read_bytes()[:-50], "cut.pt")),
     ("not named tensors", lambda at: pickled(at, [noise(2)])),
     ("claims 4,000,000,000,000 bytes", lambda at: pickled(at, {f"{Q}.diff": noise(1, 1).expand(10**6, 10**6)})),
+    ("has no values", lambda at: pickled(at, {k: v.to("meta") for k, v in pair(Q, rank=1)[0].items()})),
     ("unpacks to more", inflating),
 ]
 

@@ -1,6 +1,7 @@
 """An adapter file, resolved against a model."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
@@ -35,12 +36,13 @@ class Adapter:
         self._components = Components(self.path, components, component, prefixes)
         self._bindings = bind(contents, self._components)
         if not self._bindings:
-            raise refusal(self.path, f"nothing in it fits this model; {self._made_for()}{contents.example()}")
+            cause = f"nothing in it fits this model; {self._made_for()}: {self._remedy()}"
+            raise refusal(self.path, cause + contents.example())
         self.families = family_names(member.group for each in self._bindings for member in (each, *each.members))
         self.warnings = notes(contents)
         # A few unused keys are no sign of the wrong model, and names alone can't tell close relatives apart.
         if 3 * len(self.skipped) > len(contents.header.entries) and self._for_another_model():
-            self._warn(self._made_for())
+            self._warn(f"{self._made_for()}: {self._remedy()}")
         if self._components.undecided and "transformer" in prefixes and "transformer_2" not in prefixes:
             self._warn("it is on 'transformer' (high noise); choose the component 'transformer_2' for low noise")
 
@@ -106,3 +108,14 @@ class Adapter:
         if self._for_another_model() and denoiser and denoiser.recognised:
             return f"{said}, and the model looks like {denoiser.recognised[1]}"
         return said
+
+    def _remedy(self) -> str:
+        denoiser = self._components.denoiser
+        file, model = self._contents.recognised, denoiser.recognised if denoiser else None
+        if file is None:
+            return "load the model that it was trained on"
+        name = file[1]
+        if model and model[1] == name:
+            return f"load the size or version of {name} that it was trained on"
+        article = "an" if re.match("[AEIO]|SD|LTX", name) else "a"
+        return f"load {article} {name} model"

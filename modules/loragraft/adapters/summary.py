@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from loragraft.adapters.families import LONE_MAGNITUDE, MAGNITUDES
 from loragraft.adapters.file_contents import FileContents
 from loragraft.adapters.keys import KeyGroup
+from loragraft.adapters.trigger_words import trigger_words
 
 _LOOSE_ALPHAS = ("ss_network_alpha", "lora_alpha")
 _DECLARED_MODELS = ("modelspec.architecture", "ss_base_model_version")
@@ -30,6 +31,7 @@ class Summary:
     embeddings: list[str]
     warnings: list[str]
     skipped: list[tuple[str, str]]
+    trigger_words: list[str]
 
 
 def describe(path: str | os.PathLike[str]) -> Summary:
@@ -53,6 +55,7 @@ def describe(path: str | os.PathLike[str]) -> Summary:
         embeddings=sorted({entry.key.split(".")[1] for entry in contents.embeddings}),
         warnings=notes(contents),
         skipped=contents.skipped,
+        trigger_words=trigger_words(header.metadata),
     )
 
 

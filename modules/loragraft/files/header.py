@@ -81,6 +81,11 @@ def refusal(path: Path, cause: str) -> AdapterError:
     return AdapterError(f"{path}: {cause}")
 
 
+def damaged(path: Path, cause: str) -> AdapterError:
+    """The refusal of a file that is not whole."""
+    return refusal(path, f"{cause}; download it again")
+
+
 def locate(path: str | os.PathLike[str]) -> Path:
     """The file that `path` stands for: itself, or the weights in a PEFT folder."""
     given = Path(path)
@@ -137,25 +142,25 @@ def check_limits(header: Header, count: int, longest_key: int) -> None:
 
 def _diagnose_download(opening: bytes) -> str:
     if not opening:
-        return "the file is empty"
+        return "the file is empty; download it again"
     if opening.startswith(b"version https://git-lfs"):
         return "a Git LFS pointer, not the file itself; download it again, or run `git lfs pull`"
     if opening.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"<"):
-        return "an HTML page, not an adapter; the download probably needed a login"
+        return "an HTML page, not an adapter; log in to the site, and download it again"
     if opening.startswith(b"GGUF"):
-        return "a GGUF file, not an adapter in safetensors form"
+        return "a GGUF file, not an adapter; download the adapter in safetensors form"
     if opening.startswith((b"PK\x03\x04", b"\x80\x02", b"\x80\x04")):
-        return f"a zip archive or a pickle; pickles are read only as {', '.join(PICKLE_SUFFIXES)}"
+        return f"a zip archive or a pickle; pickles are read only as {', '.join(PICKLE_SUFFIXES)}: unpack or rename it"
     if len(opening) < 9:
-        return f"cut short: only {len(opening)} bytes"
-    return "not a safetensors file"
+        return f"cut short: only {len(opening)} bytes; download it again"
+    return "not a safetensors file; download it again"
 
 
 def _header_length(path: Path, opening: bytes, file_size: int) -> int:
     length = int.from_bytes(opening[:8], "little")
     if length > file_size - 8:
         cause = f"cut short or damaged: a header of {length:,} bytes in a file of {file_size:,}"
-        raise refusal(path, cause)
+        raise damaged(path, cause)
     if length > MAX_HEADER_BYTES:
         raise refusal(path, f"its header has {length:,} bytes; the limit is {MAX_HEADER_BYTES:,}")
     return length
@@ -165,7 +170,7 @@ def _parse_listing(header: Header, raw: bytes, file_size: int) -> None:
     try:
         listing = parse_json(raw)
     except ValueError as error:
-        raise refusal(header.path, f"damaged: its header is not valid JSON ({error})") from error
+        raise damaged(header.path, f"damaged: its header is not valid JSON ({error})") from error
     metadata = listing.pop("__metadata__", None)
     if isinstance(metadata, dict):
         header.metadata = {key: text for key, text in metadata.items() if isinstance(text, str)}
@@ -175,9 +180,9 @@ def _parse_listing(header: Header, raw: bytes, file_size: int) -> None:
     needed = max((entry.start + entry.size for entry in header.entries), default=0)
     if needed > file_size:
         cause = f"cut short: its header claims {needed:,} bytes, but it has {file_size:,}"
-        raise refusal(header.path, cause)
+        raise damaged(header.path, cause)
     if sum(entry.size for entry in header.entries) > file_size - base:
-        raise refusal(header.path, "damaged: its tensors overlap")
+        raise damaged(header.path, "damaged: its tensors overlap")
 
 
 def _parse_entry(path: Path, key: str, listed: Any, base: int) -> TensorInfo:
@@ -185,11 +190,11 @@ def _parse_entry(path: Path, key: str, listed: Any, base: int) -> TensorInfo:
         name, shape, (start, stop) = listed["dtype"], tuple(listed["shape"]), listed["data_offsets"]
         dtype, width = _DTYPES.get(name, (str(name), 0))
     except (KeyError, TypeError, ValueError) as error:
-        raise refusal(path, f"damaged: the header's entry for {key!r} is malformed") from error
+        raise damaged(path, f"damaged: the header's entry for {key!r} is malformed") from error
     whole = all(type(n) is int and 0 <= n < 1 << 62 for n in (start, stop, *shape))
     if not whole or stop < start or len(shape) > MAX_DIMENSIONS:
-        raise refusal(path, f"damaged: {key!r} has an impossible shape or place")
+        raise damaged(path, f"damaged: {key!r} has an impossible shape or place")
     if width and math.prod(shape) * width != stop - start:
         cause = f"damaged: {key!r} claims the shape {list(shape)} but has {stop - start:,} bytes"
-        raise refusal(path, cause)
+        raise damaged(path, cause)
     return TensorInfo(key, dtype, shape, base + start, stop - start)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from loragraft.files.header import MAX_TENSORS, Header, TensorInfo, check_limits, refusal
+from loragraft.files.header import MAX_TENSORS, Header, TensorInfo, check_limits, damaged, refusal
 
 _WRAPPERS = ("state_dict", "module", "model", "lora")
 _MAX_DEPTH = 4
@@ -26,7 +26,7 @@ def list_pickle(header: Header) -> None:
     # A view can repeat one stored number any number of times.
     claimed = sum(entry.size for entry in header.entries)
     if claimed > _MAX_INFLATION * header.stamp.size:
-        raise refusal(header.path, f"damaged: it claims {claimed:,} bytes of tensors")
+        raise damaged(header.path, f"damaged: it claims {claimed:,} bytes of tensors")
 
 
 def load_pickle(header: Header, device: str) -> tuple[dict[str, torch.Tensor], list[str]]:
@@ -41,13 +41,18 @@ def load_pickle(header: Header, device: str) -> tuple[dict[str, torch.Tensor], l
         cause = f"would run code ({named[1]})" if named else "is damaged or holds more than tensors"
         if "not in the zipfile format" in str(error):
             cause = f"is not in the zip format, the only one that torch {torch.__version__} reads safely"
-        raise refusal(header.path, f"a pickle that {cause}; it was not loaded") from error
+        raise refusal(header.path, f"a pickle that {cause}; it was not loaded: download it as safetensors") from error
     except Exception as error:  # a damaged pickle can fail in any way at all
         cause = str(error).partition("\n")[0][:200] or type(error).__name__
-        raise refusal(header.path, f"a pickle that is cut short or damaged ({cause})") from error
+        raise damaged(header.path, f"a pickle that is cut short or damaged ({cause})") from error
     if not isinstance(content, Mapping):
         raise refusal(header.path, f"holds a {type(content).__name__}, not named tensors")
-    return _collect(header, content)
+    tensors, others = _collect(header, content)
+    empty = [key for key, tensor in tensors.items() if tensor.is_meta and device != "meta"]
+    if empty:
+        cause = f"{empty[0]!r} has no values, as it was saved from the meta device; save the loaded adapter again"
+        raise refusal(header.path, cause)
+    return tensors, others
 
 
 def _check_archive(header: Header) -> None:

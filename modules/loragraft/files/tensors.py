@@ -7,7 +7,7 @@ from typing import BinaryIO
 import torch
 from torch import Tensor
 
-from loragraft.files.header import Header, TensorInfo, refusal
+from loragraft.files.header import Header, TensorInfo, damaged, refusal
 from loragraft.files.pickles import load_pickle
 
 THREADS, THREAD_BYTES = 4, 4_000_000
@@ -57,7 +57,7 @@ class TensorReader:
         raw = torch.empty(entry.size, dtype=torch.uint8, device="cpu")
         file.seek(entry.start)
         if file.readinto(raw.numpy()) != entry.size:  # type: ignore[attr-defined]
-            raise refusal(self._header.path, f"cut short within {entry.key!r}")
+            raise damaged(self._header.path, f"cut short within {entry.key!r}")
         return raw.view(getattr(torch, entry.dtype)).view(entry.shape)
 
 
