@@ -1,8 +1,9 @@
 """Any adapter on any quantized layer, without touching its codes."""
 
+import logging
 from typing import TYPE_CHECKING, Any
 
-from loragraft.errors import AdapterError
+from loragraft.errors import AdapterError, printable
 from loragraft.host import DiffusersHost
 from loragraft.settings import Settings, Use
 
@@ -11,6 +12,15 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = ["AdapterError", "Settings", "Use", "attach"]
+
+
+def _keep_as_text(record: logging.LogRecord) -> bool:
+    """Every module logs to this one logger, and many of their messages quote a file."""
+    record.msg, record.args = printable(record.getMessage()), ()
+    return True
+
+
+logging.getLogger("loragraft").addFilter(_keep_as_text)
 
 
 def attach(model: Any, settings: Settings | None = None) -> "Graft":

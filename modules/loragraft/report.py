@@ -11,6 +11,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
+from loragraft.errors import printable
+
 Progress = Callable[[int, int], None]
 """Called with the layers done and their total. It may raise to stop the work."""
 
@@ -87,7 +89,7 @@ class Report:
         seconds: float = 0.0,
     ) -> None:
         self._layers, self._strengths, self._files = layers, strengths, files
-        self.warnings = list(warnings)
+        self.warnings = [printable(warning) for warning in warnings]
         self.calibration = calibration
         self.seconds = seconds
 
@@ -97,7 +99,7 @@ class Report:
 
     @cached_property
     def skipped(self) -> list[Skipped]:
-        return [Skipped(file.adapter, key, reason) for file in self._files for key, reason in file.skipped]
+        return [Skipped(file.adapter, key, printable(reason)) for file in self._files for key, reason in file.skipped]
 
     @cached_property
     def adapters(self) -> list[AdapterReport]:

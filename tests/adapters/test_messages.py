@@ -1,11 +1,14 @@
 """What a user is told about a file: its trigger words, and the remedy when it can't be used."""
 
 import json
+import logging
+import os
 
 import pytest
 
 from loragraft import AdapterError, adapters
-from tests.adapters.helpers import KOHYA, attach, pair, save
+from loragraft.cli.main import main
+from tests.adapters.helpers import KOHYA, attach, pair, raw_file, save
 
 Q = "transformer_blocks.0.attn.to_q"
 KOHYAS_COUNTS = {
@@ -49,3 +52,40 @@ def test_a_part_of_a_file_is_to_be_downloaded_again(kept, tmp_path):
 def test_another_models_file_says_which_model_to_load(module, width, remedy, flux, tmp_path):
     with attach(flux) as graft, pytest.raises(AdapterError, match=remedy):
         graft.apply({save(tmp_path, pair(module, 64, width, names=KOHYA)[0]): 1.0})
+
+
+STEERING = "\x1b[2J\nFORGED\x9b2J"
+NAME = "a" + STEERING * (os.name != "nt")
+
+
+def assert_is_text(*lines):
+    assert all(line.isprintable() for line in lines)
+    assert any(r"\x1b[2J\nFORGED" in line for line in lines)
+
+
+def odd_dtype(folder, beside=()):
+    listing = {f"{Q}.diff": {"dtype": STEERING, "shape": [1], "data_offsets": [0, 4]}}
+    listing |= {key: {"dtype": "F32", "shape": [32], "data_offsets": [4, 132]} for key in beside}
+    return raw_file(folder, listing, bytes(132), f"{NAME}.safetensors")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [odd_dtype, lambda at: save(at, pair(Q)[0], lora_adapter_metadata=json.dumps({"peft_type": STEERING}))],
+)
+def test_a_refusal_keeps_a_files_text_as_text(make, tmp_path, capsys):
+    path = make(tmp_path)
+    with pytest.raises(AdapterError) as refused:
+        adapters.describe(path)
+    assert main(["inspect", str(path)]) == 1
+    (printed,) = capsys.readouterr().err.splitlines()
+    assert_is_text(str(refused.value), printed)
+
+
+def test_so_do_the_report_and_the_log(flux, tmp_path, caplog):
+    with attach(flux) as graft:
+        report = graft.apply({odd_dtype(tmp_path, ["transformer_blocks.0.attn.norm_q.diff"]): 1.0})
+    assert report.warnings and caplog.messages
+    assert_is_text(report.summary(), *report.warnings, *(each.reason for each in report.skipped), *caplog.messages)
+    logging.getLogger("loragraft").warning("%s", STEERING)
+    assert_is_text(caplog.messages[-1])

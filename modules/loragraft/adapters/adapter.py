@@ -16,7 +16,7 @@ from loragraft.adapters.file_contents import FileContents
 from loragraft.adapters.summary import family_names, notes
 from loragraft.adapters.target_rows import RowSpan
 from loragraft.deltas import Component, Delta, Site
-from loragraft.files.header import refusal
+from loragraft.errors import NothingFits
 from loragraft.files.tensors import MetaTensorReader, TensorReader
 
 
@@ -37,7 +37,7 @@ class Adapter:
         self._bindings = bind(contents, self._components)
         if not self._bindings:
             cause = f"nothing in it fits this model; {self._made_for()}: {self._remedy()}"
-            raise refusal(self.path, cause + contents.example())
+            raise NothingFits(f"{self.path}: {cause}{contents.example()}")
         self.families = family_names(member.group for each in self._bindings for member in (each, *each.members))
         self.warnings = notes(contents)
         # A few unused keys are no sign of the wrong model, and names alone can't tell close relatives apart.

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from loragraft.cli import models
+from loragraft.errors import printable
 
 if TYPE_CHECKING:
     from loragraft.calibration import Calibration, Calibrator
@@ -53,11 +54,11 @@ def run(args: argparse.Namespace) -> int:
             _capture(calibrator, model, prompts, args)
         status = calibrator.status()
     if status.path is None or status.problem is not None:
-        print(f"loragraft: no calibration was stored: {status.problem}", file=sys.stderr)
+        print(f"loragraft: no calibration was stored: {printable(status.problem)}", file=sys.stderr)
         return 1
     print(
         f"Calibration {status.id} ({status.kind}): {status.layers} layers, {status.forwards} forwards, "
-        f"{status.bytes / 1e6:.1f} MB\n{status.path}"
+        f"{status.bytes / 1e6:.1f} MB\n{printable(status.path)}"
     )
     return 0
 

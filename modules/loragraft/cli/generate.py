@@ -15,6 +15,7 @@ import loragraft
 from loragraft import demo
 from loragraft.cli import models
 from loragraft.cli.tags import read_prompt
+from loragraft.errors import printable
 from loragraft.host import components_of, denoisers_among
 
 if TYPE_CHECKING:
@@ -59,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
     finally:
         graft.detach()
     notes = f"Seed: {args.seed}, Size: {image.width}x{image.height}, Calibration: {report.calibration or 'none'}"
-    print(_save(image, args.out, f"{args.prompt}\n{notes}"))
+    print(printable(_save(image, args.out, f"{args.prompt}\n{notes}")))
     return 0
 
 
@@ -101,7 +102,7 @@ def _request(tags: list[Tag], files: dict[str, Path], pipeline: Any, steps: int)
     context = TagContext.of(discover(pipeline), pipeline, steps)
     request = TagRequest(tags, context, lambda names: [files[name] for name in names])
     for warning in request.warnings:
-        print(f"loragraft: {warning}", file=sys.stderr)
+        print(f"loragraft: {printable(warning)}", file=sys.stderr)
     return request
 
 

@@ -10,6 +10,7 @@ from dataclasses import asdict
 from typing import Any
 
 from loragraft import adapters
+from loragraft.errors import printable
 from loragraft.host import EXPERTS, has_two_experts
 
 FORMAT_VERSION = 1
@@ -27,7 +28,7 @@ def run(args: argparse.Namespace) -> int:
     if args.model is not None:
         facts |= _against_model(args, facts["components"])
     facts["skipped"] = [{"key": key, "reason": reason} for key, reason in facts["skipped"]]
-    print(json.dumps(facts, indent=2) if args.json else "\n".join(map(_printable, _lines(facts))))
+    print(json.dumps(facts, indent=2) if args.json else "\n".join(map(printable, _lines(facts))))
     return 0
 
 
@@ -55,6 +56,7 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
     rows = {
         "file": f"{facts['path']} ({facts['bytes'] / 1e6:.1f} MB, {facts['tensors']} tensors)",
         "base model": (f"probably {facts['base_model']}" if facts["base_model"] else "unknown") + declared,
+        "triggers": ", ".join(facts["trigger_words"]),
         "families": _modules(facts["families"]),
         "ranks": _modules(facts["ranks"]),
         "components": _modules(facts["components"]),
@@ -86,8 +88,3 @@ def _reasons(skipped: list[dict[str, str]]) -> Iterator[str]:
         yield f"{count:>10}  {reason}, such as {examples[reason]}"
     if len(counts) > _REASONS_SHOWN:
         yield f"{'':<12}and {len(counts) - _REASONS_SHOWN} more reasons; --json lists them"
-
-
-def _printable(line: str) -> str:
-    """A stranger's file must not steer the terminal."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in line)

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from loragraft import AdapterError, __version__
+from loragraft.errors import printable
 
 COMMANDS = {
     "demo": "compare ways of hosting an adapter on the built-in model",
@@ -40,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         print(f"loragraft: {words[0]} needs {error.name}; install loragraft with its 'demo' extra", file=sys.stderr)
     except (AdapterError, OSError, ValueError) as error:
-        print(f"loragraft: {error}", file=sys.stderr)
+        print(f"loragraft: {printable(error)}", file=sys.stderr)
     except KeyboardInterrupt:
         return 130
     return 1
