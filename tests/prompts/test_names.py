@@ -38,7 +38,8 @@ def test_a_name_finds_its_file(folder, name, file):
     [
         ("twin", "'a/twin.pt' or 'b/twin.pt'"),
         ("v1.6", "did you mean 'v1.5'"),
-        ("../outside", "no adapter"),
+        ("OLD", "did you mean 'old'"),
+        ("../outside", "no adapter.*check the name"),
         ("*", "no"),
     ],
 )

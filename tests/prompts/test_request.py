@@ -150,3 +150,9 @@ def test_any_tag_is_refused_by_name_or_finite_at_every_step(name, items, steps):
     for use in map(tag.use, range(steps)):
         assert all(map(math.isfinite, (use.strength, use.text_encoder)))
         assert not any(map(math.isnan, (use.blocks or {}).values()))
+
+
+@pytest.mark.parametrize("rank", [0, -2])
+def test_an_impossible_rank_is_refused_in_the_tags_own_words(rank):
+    with pytest.raises(AdapterError, match=f"<lora:a:dyn={rank}>: dyn= .* 1 or more"):
+        read(f"a:dyn={rank}")

@@ -11,6 +11,7 @@ from unittest import mock
 import pytest
 
 from loragraft import AdapterError
+from loragraft.prompts.schedule import DECIMAL_COMMA
 from loragraft.prompts.tags import parse_tag, split_prompt
 
 DEFAULT_STRENGTH = 0.7
@@ -22,6 +23,7 @@ EXPERTS = {"transformer": "high", "transformer_2": "low"}
     [
         ("a cat", "a cat", []),
         ("a cat <lora:glow:0.8>", "a cat", [("glow", 0.8)]),
+        ("a cat <lora:glow:0,8><lora:gold:te=-1,25>", "a cat", [("glow", 0.8), ("gold", -1.25)]),
         ("a<lora:glow>cat <LORA: my style : -1e-1 >", "a cat", [("glow", 1.0), ("my style", -0.1)]),
         ("<lora:lr=1e-4:0.25><lora:a:> 1 < 2", "1 < 2", [("lr=1e-4", 0.25), ("a", 1.0)]),
     ],
@@ -88,6 +90,8 @@ def test_seeded_tags_read_as_in_the_real_sdnext(sdnext):
     counts = {"refused": 0, "constant": 0, "scheduled": 0}
     for text in (random_tag(rng) for _ in range(5000)):
         (params,) = sdnext.parse_prompt(f"a cat {text}")[1]["lora"]
+        if any(DECIMAL_COMMA.fullmatch(item.rpartition("=")[2]) for item in params.items):
+            continue  # the one difference: to SD.Next, that is no number
         steps = rng.randint(3, 12)
         if their_reading(sdnext, params, 0, steps) is None:
             with pytest.raises(AdapterError):

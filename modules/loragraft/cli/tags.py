@@ -10,7 +10,7 @@ from pathlib import Path
 from loragraft.errors import AdapterError
 from loragraft.prompts.names import find_adapter, list_adapters
 from loragraft.prompts.schedule import Schedule
-from loragraft.prompts.tags import KEYS, Tag, split_prompt
+from loragraft.prompts.tags import SYNTAX, Tag, split_prompt
 
 
 def read_prompt(prompt: str, folders: Sequence[Path]) -> tuple[str, list[Tag], dict[str, Path]]:
@@ -33,11 +33,7 @@ def read_prompt(prompt: str, folders: Sequence[Path]) -> tuple[str, list[Tag], d
 def _refuse_mistakes(tag: Tag) -> None:
     """A WebUI warns of a stray word and goes on. A script's warnings may go unread, so here it is an error."""
     if tag.ignored:
-        keys = ", ".join(f"{key}=" for key in KEYS)
-        raise AdapterError(
-            f"{tag.text}: cannot read {', '.join(map(repr, tag.ignored))}; "
-            f"after the name, a tag takes a finite number or a schedule, then high, low, {keys}"
-        )
+        raise AdapterError(f"{tag.text}: cannot read {', '.join(map(repr, tag.ignored))}; {SYNTAX}")
     if not all(math.isfinite(value) for schedule in (tag.text_encoder, *tag.sides) for value in schedule.values):
         raise AdapterError(f"{tag.text}: a strength must be a finite number")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from loragraft.errors import AdapterError
@@ -27,9 +27,14 @@ def find_adapter(name: str, listings: Mapping[Path, Sequence[Path]]) -> Path:
             return folder / matches[0]
     where = " or ".join(repr(str(folder)) for folder in listings) or "any folder"
     stems = [_without_suffix(path).name for paths in listings.values() for path in paths]
-    close = difflib.get_close_matches(name, stems, n=1)
-    hint = f"; did you mean {close[0]!r}?" if close else ""
-    raise AdapterError(f"no adapter {name!r} in {where}{hint}")
+    raise AdapterError(f"no adapter {name!r} in {where}; {remedy_for_unknown(name, stems)}")
+
+
+def remedy_for_unknown(name: str, known: Iterable[str]) -> str:
+    """What to tell a user whose tag names no adapter."""
+    by_lower_case = {each.lower(): each for each in known}
+    close = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
+    return f"did you mean {by_lower_case[close[0]]!r}?" if close else "check the name, or put the file there"
 
 
 def list_adapters(folder: Path) -> list[Path]:

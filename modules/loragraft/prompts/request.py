@@ -15,7 +15,7 @@ from torch.utils.hooks import RemovableHandle
 from loragraft.errors import AdapterError
 from loragraft.host import EXPERTS, is_text_encoder
 from loragraft.prompts.blocks import Blocks, Presets
-from loragraft.prompts.tags import EXPERT_WORDS, Tag
+from loragraft.prompts.tags import EXPERT_WORDS, SYNTAX, Tag
 from loragraft.settings import Use
 
 if TYPE_CHECKING:
@@ -66,10 +66,12 @@ class ResolvedTag:
         totals = [sum(map(abs, self._strengths(step, context.steps))) for step in steps]
         self._strongest_step = totals.index(max(totals))
         self.idle = not any(totals)
+        if not self.idle and tag.max_rank is not None and tag.max_rank < 1:
+            raise AdapterError(f"{tag.text}: dyn= keeps that many ranks, so give 1 or more, or leave it out")
         self._component = None if self.idle else self._target()
         self._vector = self._block_weights()
         if tag.ignored:
-            self.warnings.append(f"{tag.text}: ignored {', '.join(tag.ignored)}")
+            self.warnings.append(f"{tag.text}: ignored {', '.join(tag.ignored)}; {SYNTAX}")
         if not any(totals) and "te" in tag.keys and "unet" not in tag.keys:
             self.warnings.append(f"{tag.text} does nothing: te= sets the denoiser too, unless unet= is given")
 

@@ -7,6 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+DECIMAL_COMMA = re.compile(r"\s*[-+]?\d+,\d+\s*")
+
+
+def parse_number(text: str) -> float:
+    """`0,8` is 0.8, as much of the world writes it. Raises ValueError."""
+    return float(text.replace(",", ".") if DECIMAL_COMMA.fullmatch(text) else text)
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -22,7 +29,7 @@ class Schedule:
     def parse(cls, text: str) -> Schedule:
         """From a number, or from `value@position` points between commas or semicolons. Raises ValueError."""
         if "@" not in text:
-            return cls((float(text),))
+            return cls((parse_number(text),))
         points = [[float(number) for number in re.split("[@~]", point)] for point in re.split("[,;]", text)]
         # SD.Next's rules for a point without a position: the first holds throughout, a later one is at position 1.
         if len(points[0]) == 1:

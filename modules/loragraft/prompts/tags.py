@@ -1,6 +1,6 @@
 """The grammar of `<lora:name[:strength][:word][:key=value]...>`, which reads a tag as SD.Next does.
 
-Nothing here needs a model. What a tag means for one is in `request.py`.
+It also takes a decimal comma. Nothing here needs a model. What a tag means for one is in `request.py`.
 """
 
 from __future__ import annotations
@@ -10,12 +10,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from loragraft.errors import AdapterError
-from loragraft.prompts.schedule import Schedule
+from loragraft.prompts.schedule import Schedule, parse_number
 
 TAG = re.compile(r"<lora:([^<>]*)>", re.IGNORECASE)
 SIDE_KEYS = ("in", "mid", "out")
 KEYS = ("te", "unet", *SIDE_KEYS, "dyn", "module", "lbw")
 EXPERT_WORDS = ("high", "low")
+SYNTAX = f"after the name, a tag takes a finite number or a schedule, then high, low, {'=, '.join(KEYS)}="
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,7 @@ def _tag(text: str, name: str, words: list[str], options: dict[str, str], defaul
 
 def _is_strength(word: str) -> bool:
     try:
-        float(word)
+        parse_number(word)
     except ValueError:
         return "@" in word
     return True
