@@ -25,7 +25,7 @@ from loragraft.convert.lora_file import (
     weighting_of,
     zero_factors,
 )
-from loragraft.convert.lora_keys import WIDELY_READ_COMPONENTS
+from loragraft.convert.lora_keys import prefix_of
 from loragraft.deltas import LowRank, Term
 from loragraft.errors import AdapterError
 from loragraft.hosting.request import RequestedAdapter
@@ -55,6 +55,7 @@ def export(
     overwrite: bool = False,
     rank: int | None = None,
     progress: Progress | None = None,
+    reader: str | None = None,
 ) -> Report:
     """Write a request as one file, at `rank` or else the settings' rank. It need not be applied to the model.
 
@@ -64,7 +65,7 @@ def export(
         raise ValueError(f"rank must be a whole number from 1 up, not {rank!r}")
     if not request:
         raise AdapterError(f"{path}: there is nothing to export; apply an adapter first")
-    file = LoraWriter(path, "export", model, overwrite)
+    file = LoraWriter(path, "export", model, overwrite, reader)
     max_rank = rank or settings.rank
     changes = _gather(request, file, max_rank)
     finished: dict[LayerSite, LayerFactors] = {}
@@ -165,6 +166,7 @@ def _caveats(file: LoraWriter) -> Iterator[str]:
         yield "the file changes biases, which ComfyUI ignores"
     if any(layer.down.shape[1] != layer.site.size[1] for layer in file.layers):
         yield "the file is a control LoRA, whose wider input layer ComfyUI ignores"
-    others = {layer.site.component for layer in file.layers} - WIDELY_READ_COMPONENTS
+    written = {prefix_of(file.model.components[layer.site.component]) for layer in file.layers}
+    others = written.difference(file.reader.components)
     if others:
         yield f"other loaders may ignore its part for {', '.join(sorted(others))}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import cast
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from loragraft.adapters.layer_index import LayerIndex
 from loragraft.calibration import Calibration, weighting_for
-from loragraft.convert.lora_keys import keys_of, peft_metadata, required_neighbours
+from loragraft.convert.readers import reader_for
 from loragraft.deltas import Component, LowRank, Weighting
 from loragraft.errors import AdapterError
 from loragraft.files.atomic import write_atomically
@@ -50,10 +50,13 @@ class LayerFactors:
 class LoraWriter:
     """The output of export or restore (`kind`), which add layers, skipped keys and warnings to it.
 
-    The path is checked at once, and nothing is written before `finish`.
+    The path is checked at once, and nothing is written before `finish`. `reader` names the program that it is for.
     """
 
-    def __init__(self, path: str | os.PathLike[str], kind: str, model: Model, overwrite: bool) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str], kind: str, model: Model, overwrite: bool, reader: str | None = None
+    ) -> None:
+        self.reader = reader_for(reader, model)
         self.path = checked_output(path, overwrite)
         self.kind, self.model, self.overwrite = kind, model, overwrite
         self.layers: list[LayerFactors] = []
@@ -71,15 +74,15 @@ class LoraWriter:
         ]
         tensors: dict[str, Tensor] = {}
         for component, layers in groups.items():
-            for name, caller in list(required_neighbours(component, layers, component in with_bias)):
+            for name, caller in list(self.reader.required_neighbours(component, layers, component in with_bias)):
                 layers.setdefault(name, zero_factors(cast(LayerSite, component.sites[name]), len(layers[caller].down)))
             for name, layer in layers.items():
-                tensors.update(zip(keys_of(component, name), _tensors(layer, component in with_bias), strict=False))
+                tensors |= self.reader.tensors(component, name, *_tensors(layer, component in with_bias))
         ranks = {part: {name: len(layer.down) for name, layer in layers.items()} for part, layers in groups.items()}
         ours = {"format": "pt", "loragraft.format": self.kind, "loragraft.version": str(VERSION)}
         ours |= {f"loragraft.{name}": value for name, value in metadata.items()}
         try:
-            write_atomically(self.path, tensors, ours | peft_metadata(ranks, with_bias), self.overwrite)
+            write_atomically(self.path, tensors, ours | self.reader.metadata(ranks, with_bias), self.overwrite)
         except FileExistsError:
             raise _exists(self.path) from None
         return self._report(calibration)
@@ -161,16 +164,17 @@ def weighting_of(site: LayerSite, calibration: Calibration | None, kind: str) ->
     return replace(found[0], root=torch.cat([each.root for each in found]), basis=torch.block_diag(*bases))
 
 
-def _tensors(layer: LayerFactors, with_bias: bool) -> Sequence[Tensor]:
-    """In PEFT's shapes. PEFT gives a bias to all of a component's layers, or to none."""
+def _tensors(layer: LayerFactors, with_bias: bool) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Down, up and bias, in PEFT's shapes. PEFT gives a bias to all of a component's layers, or to none."""
     rank, kernel = len(layer.down), layer.site.shape[2:]
-    tensors = [layer.down.reshape(rank, -1, *kernel), layer.up.reshape(-1, rank, *(1 for _ in kernel))]
-    if with_bias:
-        tensors.append(layer.up.new_zeros(len(layer.up)) if layer.bias is None else layer.bias.to(layer.up))
-    return [tensor.contiguous() for tensor in tensors]
+    down = layer.down.reshape(rank, -1, *kernel).contiguous()
+    up = layer.up.reshape(-1, rank, *(1 for _ in kernel)).contiguous()
+    if not with_bias:
+        return down, up, None
+    return down, up, up.new_zeros(len(up)) if layer.bias is None else layer.bias.to(up).contiguous()
 
 
 def _row(layer: LayerFactors, label: str, kind: str) -> LayerReport:
-    size = sum(tensor.nbytes for tensor in _tensors(layer, layer.bias is not None))
+    size = sum(tensor.nbytes for tensor in _tensors(layer, layer.bias is not None) if tensor is not None)
     site, rank = layer.site, len(layer.down)
     return LayerReport(label, site.component, site.name, kind, layer.exact, rank, size, layer.retained, layer.weighting)

@@ -27,12 +27,15 @@ def prefix_of(component: Component) -> str:
     return component.name or next(found, "")
 
 
+def path_in_files(component: Component, name: str) -> str:
+    """transformers 5 dropped CLIP's `text_model` level. ComfyUI needs it, and the other readers take both."""
+    return f"text_model.{name}" if _is_clip(component) and name.startswith("encoder.") else name
+
+
 def keys_of(component: Component, name: str) -> tuple[str, str, str]:
     """The keys of a layer's down factor, up factor and bias."""
     prefix = prefix_of(component)
-    if _is_clip(component) and name.startswith("encoder."):
-        name = f"text_model.{name}"  # transformers 5 dropped that level; ComfyUI needs it, and diffusers takes both
-    stem = ".".join(filter(None, (prefix, name)))
+    stem = ".".join(filter(None, (prefix, path_in_files(component, name))))
     if prefix != "unet":
         return f"{stem}.lora_A.weight", f"{stem}.lora_B.weight", f"{stem}.lora_B.bias"
     # For a UNet, ComfyUI knows only diffusers' older spelling.

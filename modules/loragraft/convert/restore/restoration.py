@@ -44,12 +44,13 @@ def restore(
     ranks: Mapping[str, int] | None = None,
     overwrite: bool = False,
     progress: Progress | None = None,
+    reader: str | None = None,
 ) -> Report:
     """Write the LoRA that takes `model` towards `reference`, the float model or its checkpoint.
 
     `ranks` sets other ranks by module path or glob; the last match wins, and 0 leaves a layer out.
     """
-    restoration = Restoration(model, reference, path, rank, ranks, overwrite)
+    restoration = Restoration(model, reference, path, rank, ranks, overwrite, reader)
     return restoration.run(calibration, settings.calibration, progress)
 
 
@@ -67,6 +68,7 @@ class Restoration:
         rank: int,
         ranks: Mapping[str, int] | None,
         overwrite: bool,
+        reader: str | None = None,
     ) -> None:
         ranks = ranks or {}
         if not is_rank(rank) or not all(is_rank(each) or each == 0 for each in ranks.values()):
@@ -77,7 +79,7 @@ class Restoration:
         components = list(dict.fromkeys(site.component for site in quantized))
         self._reference = Reference(reference, model, components)
         self._checkpoint = _fingerprint(model, components)
-        self._file = file = LoraWriter(path, "restore", model, overwrite or self._is_superseded(Path(path)))
+        self._file = file = LoraWriter(path, "restore", model, overwrite or self._is_superseded(Path(path)), reader)
         if not self._reference.components:
             raise self._reference.refusal(f"it has none of the quantized layers, such as {full_name(quantized[0])}")
 
