@@ -84,6 +84,20 @@ class Host:
         """
         return ()
 
+    def is_resident(self, module: nn.Module) -> bool | None:
+        """Whether a layer's weights stay on the device between its calls. With None, the weights and their hooks tell.
+
+        It is asked at each call of a layer whose factors are not there. With True they stay, as far as they fit, until
+        the weights leave or the request ends. With False they are copied over for that call.
+        """
+        return None
+
+    def reserve(self, needs: Mapping[str, int]) -> None:
+        """For a program that budgets the device's memory: the bytes that a request's factors add to each component.
+
+        It is called whenever another request is mounted, after the last one's are released and before any is loaded.
+        """
+
     def _remember(self, components: Mapping[str, nn.Module]) -> None:
         self._components = {name: weakref.ref(module) for name, module in components.items()}
 

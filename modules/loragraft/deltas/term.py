@@ -112,8 +112,11 @@ class Term(ABC):
 
     def map(self: T, change: Callable[[Tensor], Tensor]) -> T:
         """This term with every tensor replaced."""
-        held = [(name, part) for name in self.parts if (part := getattr(self, name)) is not None]
-        changed: dict[str, Any] = {n: change(p) if isinstance(p, Tensor) else p.map(change) for n, p in held}
+        changed: dict[str, Any] = {}
+        for name in self.parts:
+            part = getattr(self, name)
+            if part is not None:
+                changed[name] = change(part) if isinstance(part, Tensor) else part.map(change)
         return replace(self, **changed)
 
     def to(self: T, device: torch.device | str | None = None, dtype: torch.dtype | None = None) -> T:

@@ -2,31 +2,37 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from loragraft.host import Host
 from loragraft.hosting.plan import RequestPlan
 from loragraft.hosting.widening import Widening, extra_stack
 from loragraft.routes.base import Mount
-from loragraft.routes.stack import Stack
+from loragraft.routes.placement import Placement
+from loragraft.routes.residency import Residency
+from loragraft.routes.stack import Residence, Stack, stack_bytes
 from loragraft.routes.strengths import Strengths
 
 
 class MountedRequest:
-    """A plan's tensors on their devices, with a mount for each layer. A graft has one on its model at any time.
+    """A plan's stacks, with a mount for each layer. A graft has one on its model at any time.
 
-    Making one allocates all that it needs and changes nothing, so a lack of memory leaves the model as it was.
+    Making one changes nothing and loads nothing. Its tensors stay on the host, so it can always be put back.
     """
 
-    def __init__(self, plan: RequestPlan, strengths: Sequence[float] = ()) -> None:
-        self.plan = plan
+    def __init__(self, plan: RequestPlan, strengths: Sequence[float] = (), host: Host | None = None) -> None:
+        self.plan, self._host = plan, host
         self.strengths = Strengths()
+        self.residency = Residency()
         stacks, widened = [], []
         for each in plan.layers:
             indices = [stacked.strength_index for stacked in each.stack]
-            stacks.append((each, Stack(list(zip(each.deltas, indices, strict=True)), self.strengths)))
+            residence = Residence(self.residency, Placement(each.layer, host))
+            stacks.append((each, Stack(list(zip(each.deltas, indices, strict=True)), self.strengths, residence)))
             extra = [(term, stacked.strength_index) for stacked in each.stack for term in stacked.change.extra_columns]
             if extra:
-                widened.append((each.layer, extra_stack(extra, self.strengths)))
+                widened.append((each.layer, extra_stack(extra, self.strengths, residence)))
         self.strengths.set(strengths)
         offload_makers = [each.layer.offload_mount for each in plan.layers]
         self.mounts: list[Mount] = [make() for make in offload_makers if make is not None]
@@ -36,6 +42,9 @@ class MountedRequest:
 
     def replace(self, old: MountedRequest) -> None:
         """Take `old` off and put this on. It is safe in any state: `old.replace(self)` undoes it even halfway."""
+        old.residency.release()  # first, so that the device never holds both requests
+        if self._host is not None:
+            self._host.reserve(device_bytes(self.plan))
         taken_over = {mount.place for mount in self.mounts} - {None}
         for mount in reversed(old.mounts):
             if mount.place not in taken_over:
@@ -43,6 +52,7 @@ class MountedRequest:
         for mount in self.mounts:
             mount.install()
         _commit((*old.mounts, *self.mounts))
+        self.residency.settle()
 
     def set_strengths(self, values: Sequence[float]) -> None:
         """Most routes read the shared buffer. Only those that multiply strengths into their tensors are rewritten."""
@@ -50,6 +60,14 @@ class MountedRequest:
         for mount in self._baked:
             mount.restrength()
         _commit(self._baked)
+
+
+def device_bytes(plan: RequestPlan) -> dict[str, int]:
+    """What the plan's stacks take on the device when all of a component is there, for each component that has any."""
+    sizes: Counter[str] = Counter()
+    for each in plan.layers:
+        sizes[each.layer.component] += stack_bytes(each.deltas, each.layer.dtype)
+    return dict(sizes)
 
 
 def _commit(mounts: Iterable[Mount]) -> None:

@@ -15,7 +15,7 @@ from loragraft.layers.discovery import Model
 from loragraft.routes.branch import writable
 from loragraft.routes.intercept import Interceptor, InterceptorMount, Stage
 from loragraft.routes.layer import Layer
-from loragraft.routes.stack import Stack, StackLoader
+from loragraft.routes.stack import Residence, Stack, StackLoader
 from loragraft.routes.strengths import Strengths
 
 
@@ -34,11 +34,11 @@ def split(delta: Delta, site: Site, model: Model, label: str) -> tuple[Delta, tu
     return Delta(narrow, delta.bias), tuple(term.select(cols=slice(width, None)) for term in wide)
 
 
-def extra_stack(extras: Sequence[tuple[Term, int]], strengths: Strengths) -> Stack:
+def extra_stack(extras: Sequence[tuple[Term, int]], strengths: Strengths, residence: Residence) -> Stack:
     """The extra columns of all adapters on a layer, each padded to the widest. Input layers are small."""
     width = max(term.shape[1] for term, _ in extras)
     padded = [(Dense(functional.pad(term.dense(), (0, width - term.shape[1]))), slot) for term, slot in extras]
-    return Stack([(Delta((term,)), slot) for term, slot in padded], strengths)
+    return Stack([(Delta((term,)), slot) for term, slot in padded], strengths, residence)
 
 
 class Widening(InterceptorMount):

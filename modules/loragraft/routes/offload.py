@@ -37,11 +37,9 @@ def stored(module: nn.Module, name: str) -> Tensor | None:
 def resident(lineage: Sequence[nn.Module]) -> Iterator[None]:
     """Within it, the module's own tensors hold their values, as they do during its forward."""
     with ExitStack() as undo:
-        for module in lineage:
-            for hook in accelerate_hooks(module):
-                if getattr(hook, "offload", False) is True and (module is lineage[0] or hook.place_submodules):
-                    hook.pre_forward(module)
-                    undo.callback(hook.post_forward, module, None)
+        for module, hook in _paging_hooks(lineage):
+            hook.pre_forward(module)
+            undo.callback(hook.post_forward, module, None)
         if on_disk(lineage):
             group = _nearest_group(lineage)
             group.onload_()
@@ -56,8 +54,27 @@ def on_disk(lineage: Sequence[nn.Module]) -> bool:
     return getattr(_nearest_group(lineage), "offload_to_disk_path", None) is not None
 
 
+def is_paged(lineage: Sequence[nn.Module]) -> bool:
+    """Whether an offloader brings the module's weights to the device for each of its calls, or for each block's."""
+    if nearest_group_hook(lineage) is not None or any(_paging_hooks(lineage)):
+        return True
+    return vars(lineage[-1]).get("offload_manager") is not None  # Nunchaku's, which runs blocks on borrowed tensors
+
+
+def _paging_hooks(lineage: Sequence[nn.Module]) -> Iterator[tuple[nn.Module, Any]]:
+    """Accelerate's hooks that bring the first module's weights over for a call, each with the module that it is on."""
+    for module in lineage:
+        for hook in accelerate_hooks(module):
+            if getattr(hook, "offload", False) is True and (module is lineage[0] or hook.place_submodules):
+                yield module, hook
+
+
+def nearest_group_hook(lineage: Sequence[nn.Module]) -> Any:
+    return next(filter(None, map(_group_hook, lineage)), None)
+
+
 def _nearest_group(lineage: Sequence[nn.Module]) -> Any:
-    return next(filter(None, map(offload_group, lineage)), None)
+    return getattr(nearest_group_hook(lineage), "group", None)
 
 
 def accelerate_hooks(module: nn.Module) -> Sequence[Any]:
@@ -66,5 +83,8 @@ def accelerate_hooks(module: nn.Module) -> Sequence[Any]:
 
 
 def offload_group(module: nn.Module) -> Any:
-    hooks = getattr(vars(module).get("_diffusers_hook"), "hooks", {})
-    return getattr(hooks.get("group_offloading"), "group", None)
+    return getattr(_group_hook(module), "group", None)
+
+
+def _group_hook(module: nn.Module) -> Any:
+    return getattr(vars(module).get("_diffusers_hook"), "hooks", {}).get("group_offloading")

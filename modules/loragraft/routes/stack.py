@@ -3,18 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from copy import copy, deepcopy
+from dataclasses import dataclass, fields, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from loragraft.deltas import Delta, LowRank, Term
+from loragraft.routes import graph_fetch
+from loragraft.routes.host_stack import HostStack
+from loragraft.routes.placement import Placement, WeightWatch
+from loragraft.routes.residency import Residency
 from loragraft.routes.strengths import Strengths
+from loragraft.solver.precision import no_autocast
 
 
 def padded_rank(rank: int) -> int:
     """16, 32, then multiples of 64: few sizes, so that kernels and compiled graphs are reused."""
     return next((size for size in (0, 16, 32) if rank <= size), -(-rank // 64) * 64)
+
+
+def stack_bytes(deltas: Sequence[Delta], dtype: torch.dtype) -> int:
+    """What one layer's deltas take on a device, before a route adds anything of its own."""
+    terms = [term for delta in deltas for term in delta.terms]
+    low_rank = [term for term in terms if isinstance(term, LowRank)]
+    joined = padded_rank(sum(term.rank for term in low_rank)) * sum(low_rank[0].shape) if low_rank else 0
+    others = sum(term.nbytes(dtype) for term in terms if not isinstance(term, LowRank))
+    return joined * dtype.itemsize + others + sum(4 * delta.bias.numel() for delta in deltas if delta.bias is not None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +57,26 @@ class DeviceStack:
         """Δb in float32."""
         return None if self.biases is None else (self.bias_weights[:, None] * self.biases).sum(0)
 
+    def map(self, change: Callable[[Tensor], Tensor]) -> DeviceStack:
+        """This stack with every tensor replaced, those in a subclass's fields too."""
+        return replace(self, **{field.name: _mapped(getattr(self, field.name), change) for field in fields(self)})
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """In the order of `map`."""
+        found: list[Tensor] = []
+
+        def note(tensor: Tensor) -> Tensor:
+            found.append(tensor)
+            return tensor
+
+        self.map(note)
+        return found
+
+    def with_tensors(self, tensors: Sequence[Tensor]) -> DeviceStack:
+        remaining = iter(tensors)
+        return self.map(lambda _: next(remaining))
+
     def moved(self, device: torch.device, dtype: torch.dtype) -> DeviceStack:
         return DeviceStack(
             None if self.up is None else self.up.to(device, dtype),
@@ -53,12 +89,35 @@ class DeviceStack:
         )
 
 
-class Stack:
-    """What hosting hands a route: one layer's deltas in its own layout, each with its slot in the strengths."""
+def _mapped(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    if isinstance(value, Tensor):
+        return change(value)
+    if isinstance(value, Term):
+        return value.map(change)
+    if type(value) is tuple:
+        return tuple(_mapped(each, change) for each in value)
+    return value
 
-    def __init__(self, deltas: Sequence[tuple[Delta, int]], strengths: Strengths) -> None:
+
+class Residence(NamedTuple):
+    """What a stack's loader consults to follow its layer."""
+
+    request: Residency
+    layer: Placement
+
+
+class Stack:
+    """What hosting hands a route: one layer's deltas in its own layout, each with its slot in the strengths.
+
+    Its tensors are the host's, and stay so. Without a `residence`, its loader loads it at once and keeps it.
+    """
+
+    def __init__(
+        self, deltas: Sequence[tuple[Delta, int]], strengths: Strengths, residence: Residence | None = None
+    ) -> None:
         self.deltas = deltas
         self.strengths = strengths
+        self.residence = residence
         terms = [(term, slot) for delta, slot in deltas for term in delta.terms]
         low_rank = [(term, slot) for term, slot in terms if isinstance(term, LowRank)]
         others = [(term, slot) for term, slot in terms if not isinstance(term, LowRank)]
@@ -73,6 +132,7 @@ class Stack:
             strengths.reserve([(slot, 1.0, 1) for _, slot in biases]),
         )
 
+    @torch.inference_mode(False)  # or a later change of strength could not write to the buffer
     def load(self, device: torch.device, dtype: torch.dtype) -> DeviceStack:
         ranks, weights, bias_weights = (self.strengths.view(span, device) for span in self._spans)
         up = _joined([term.up for term in self.low_rank], 1, self.rank, device, dtype)
@@ -80,6 +140,12 @@ class Stack:
         terms = tuple(term.with_scale(1.0).to(device, dtype).map(Tensor.contiguous) for term in self.others)
         biases = torch.stack([bias.to(device, torch.float32) for bias in self.biases]) if self.biases else None
         return DeviceStack(up, down, ranks, terms, weights, biases, bias_weights)
+
+    def originals(self, loaded: DeviceStack) -> list[tuple[Tensor, Tensor]]:
+        """The factors of what `load` gave that are mere copies, each with the adapter's own tensor."""
+        if loaded.up is None or loaded.down is None or self.low_rank[0].rank != self.rank:
+            return []
+        return [(loaded.up, self.low_rank[0].up), (loaded.down, self.low_rank[0].down)]
 
 
 def _joined(factors: list[Tensor], dim: int, rank: int, device: torch.device, dtype: torch.dtype) -> Tensor | None:
@@ -93,10 +159,16 @@ def _joined(factors: list[Tensor], dim: int, rank: int, device: torch.device, dt
 
 
 class StackLoader:
-    """Keeps an interceptor's `DeviceStack` on the device and in the dtype of the layer's input.
+    """Gives an interceptor its `DeviceStack`, on the device and in the dtype of the layer's input.
 
-    It is a plain attribute, never a parameter or buffer: offload hooks, fp8 casting and saving pass it by.
-    `prepare` lets a route put the tensors into its own form, once per move.
+    It is a plain attribute, never a parameter or buffer: offload hooks, fp8 casting and saving pass it by. So it
+    follows the layer by itself, in one of two ways:
+
+    - While the layer's weights stay on the device, so does the stack. It is released when they leave, and loaded again
+      by the first call after they return.
+    - Where they come for one call or one block, or the stack doesn't fit, each call gets a copy from a `HostStack`.
+
+    `prepare` lets a route put the tensors into its own form. It runs at every load.
     """
 
     def __init__(
@@ -106,19 +178,123 @@ class StackLoader:
         dtype: torch.dtype,
         prepare: Callable[[DeviceStack], DeviceStack] | None = None,
     ) -> None:
-        self._stack = stack
-        self._prepare = prepare
-        self._load(device, dtype)
+        self.device = torch.empty(0, device=device).device  # as tensors report it: with its index
+        self.dtype = dtype
+        self._stack, self._prepare = stack, prepare
+        self._kept: DeviceStack | None = None
+        self._on_host: HostStack | None = None
+        self._prefetched: tuple[list[Tensor], torch.Event] | None = None
+        self._watch: WeightWatch | None = None
+        self._outline: DeviceStack | None = None
+        self._handle: Tensor | None = None  # once the stack comes and goes, a compiled graph fetches it by this
+        if stack.residence is None:
+            self._kept = self._prepared(stack.load(self.device, dtype))
+        else:
+            stack.residence.request.add(self)
 
     def on(self, device: torch.device, dtype: torch.dtype) -> DeviceStack:
-        if device != self.device or dtype != self.dtype:
+        """The stack for this call. Don't keep it."""
+        if self._handle is not None and torch.compiler.is_compiling():
+            assert self._outline is not None
+            kept: DeviceStack | None = graph_fetch.fetch(self._handle, self._outline, self.device, self.dtype)
+        else:
+            kept = self._kept
+        if kept is not None:
+            if device == self.device and dtype == self.dtype:
+                return kept
             if torch.compiler.is_compiling():
-                return self.loaded.moved(device, dtype)
-            self._load(device, dtype)
-        return self.loaded
+                return kept.moved(device, dtype)
+        return self._arrive(device, dtype)
 
-    def _load(self, device: torch.device, dtype: torch.dtype) -> None:
-        with torch.inference_mode(False):  # or a later change of strength could not write to the buffer
-            loaded = self._stack.load(device, dtype)
-            self.loaded = loaded if self._prepare is None else self._prepare(loaded)
-        self.device, self.dtype = self.loaded.ranks.device, dtype
+    def settle(self) -> None:
+        """As the request goes on: load the stack if its layer is on the device. If not, make sure that it can be."""
+        self.release()
+        self._handle = None
+        if not self._try_to_keep():
+            self._handle = graph_fetch.handle_of(self)
+            if self._outline is None:
+                self._prepared(self._stack.load(self.device, self.dtype))
+
+    def release(self) -> None:
+        self._kept = self._prefetched = self._watch = None
+
+    def prefetch(self, stream: torch.Stream) -> None:
+        """Start the next call's copy on the stream that is bringing the layer's weights."""
+        residence = self._stack.residence
+        if residence is None or self._on_host is None or self._prefetched is not None:
+            return
+        with torch.get_device_module(self.device).stream(stream):
+            self._prefetched = self._on_host.copied(), stream.record_event()
+        self._watch = residence.layer.watch(self.device, self.release)  # a step cache may skip the call
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> StackLoader:
+        """A copy of a model belongs to no request, and its stacks stay where they last ran."""
+        stack = copy(self._stack)
+        stack.residence, stack.strengths = None, deepcopy(stack.strengths, memo)
+        return StackLoader(stack, self.device, self.dtype, self._prepare)
+
+    def _arrive(self, device: torch.device, dtype: torch.dtype) -> DeviceStack:
+        if device != self.device or dtype != self.dtype:
+            self.release()
+            self.device, self.dtype, self._on_host = device, dtype, None
+        residence = self._stack.residence
+        if residence is None:
+            self._kept = self._prepared(self._stack.load(device, dtype))
+        elif not self._try_to_keep():
+            return self._copy_for_call(residence)
+        assert self._kept is not None
+        return self._kept
+
+    def _try_to_keep(self) -> bool:
+        assert self._stack.residence is not None
+        request, layer = self._stack.residence
+        if not layer.stays_on(self.device):
+            return False
+        if self._watch is None:  # also without room, since there may be some after the weights' next return
+            self._watch = layer.watch(self.device, self._on_weights_leaving)
+        size = stack_bytes([delta for delta, _ in self._stack.deltas], self.dtype)
+        if not request.take_room(self.device, size, layer.is_offloaded(self.device)):
+            return False
+        try:
+            self._kept = self._prepared(self._stack.load(self.device, self.dtype))
+        except torch.OutOfMemoryError:
+            request.note_lack_of_room(self.device)
+            return False
+        self._on_host = None
+        return True
+
+    def _on_weights_leaving(self) -> None:
+        assert self._stack.residence is not None
+        if self._handle is None:
+            self._handle = graph_fetch.handle_of(self)
+        self.release()
+        self._stack.residence.request.note_departure(self.device)
+
+    def _copy_for_call(self, residence: Residence) -> DeviceStack:
+        hook = residence.layer.prefetching_hook()
+        if hook is not None:
+            residence.request.prefetch_after(self, hook)
+        if self._on_host is None:
+            loaded = self._stack.load(self.device, self.dtype)
+            prepared = self._prepared(loaded)
+            pinned = hook is not None and not hook.group.low_cpu_mem_usage
+            self._on_host = HostStack(prepared, self._stack.originals(loaded), pinned)
+            return prepared
+        if self._prefetched is None:
+            buffers = self._on_host.copied()
+        else:
+            buffers, arrival = self._prefetched
+            self.release()
+            stream = torch.get_device_module(self.device).current_stream(self.device)
+            stream.wait_event(arrival)
+            for buffer in buffers:
+                buffer.record_stream(stream)  # or the next prefetch could write over it while it is being read
+        assert self._outline is not None
+        return self._outline.with_tensors(self._on_host.tensors(buffers))
+
+    def _prepared(self, loaded: DeviceStack) -> DeviceStack:
+        """The caller's modes are set aside: a load within a forward must give the bits of one outside."""
+        with torch.inference_mode(False), no_autocast():
+            prepared = loaded if self._prepare is None else self._prepare(loaded)
+            self._outline = graph_fetch.outline_of(prepared)
+        return prepared

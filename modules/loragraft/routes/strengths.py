@@ -42,7 +42,7 @@ class Strengths:
             self._layout = runs[:, 0].astype(np.int64), runs[:, 1], runs[:, 2].astype(np.int64)
         slots, factors, counts = self._layout
         self.values = values
-        self._host = torch.from_numpy((np.asarray(values)[slots] * factors).astype(np.float32).repeat(counts))
+        self._host = torch.from_numpy((np.asarray(values or [0.0])[slots] * factors).astype(np.float32).repeat(counts))
         for buffer in self._buffers.values():
             buffer.copy_(self._host)
 

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from loragraft.routes.base import Mount
+from loragraft.routes.graph_fetch import OPERATOR_TAGS
 from loragraft.routes.intercept import Interceptor, InterceptorMount, Stage
 
 Pick = Callable[[tuple[Any, ...], dict[str, Any]], Any]
@@ -26,8 +27,6 @@ OnInput = Callable[[Tensor, bool], None]
 _hooks: weakref.WeakValueDictionary[int, InputHook] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 _library = torch.library.Library("loragraft", "FRAGMENT")
-# A replayed CUDA graph runs no Python; torch 2.8 and later can be told to leave an operator out of one.
-_TAGS = [getattr(torch.Tag, name) for name in ("cudagraph_unsafe", "flexible_layout") if hasattr(torch.Tag, name)]
 
 
 def _from_graph(x: Tensor, handle: Tensor) -> None:
@@ -36,7 +35,7 @@ def _from_graph(x: Tensor, handle: Tensor) -> None:
         hook.on_input(x, True)
 
 
-_library.define("capture_input(Tensor x, Tensor(a!) handle) -> ()", tags=_TAGS)
+_library.define("capture_input(Tensor x, Tensor(a!) handle) -> ()", tags=OPERATOR_TAGS)
 _library.impl("capture_input", _from_graph, "CompositeExplicitAutograd")
 torch.library.register_fake("loragraft::capture_input", lambda x, handle: None, lib=_library)
 
