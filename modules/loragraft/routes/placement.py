@@ -59,7 +59,7 @@ class Placement:
 class WeightWatch:
     """Calls a method, once, when a module's weight leaves a device. It keeps neither the method's owner nor the module.
 
-    The call comes from within the offloader's own work, so it must only let go of things.
+    The call comes from within the offloader's own work, so it must leave the module alone.
     """
 
     def __init__(self, module: weakref.ref[nn.Module], device: torch.device, on_leave: Callable[[], None]) -> None:

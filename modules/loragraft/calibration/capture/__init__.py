@@ -18,7 +18,7 @@ inputs       each layer's state, its input as rows, and which layers share an in
 schedule     which calls are sampled (1), counting forwards, and which hooks are on (4)
 accumulator  from a call's rows to its layer's sums, and from those to statistics; small inputs (3)
 sketch       the arithmetic of the sums
-buffers      the memory that holds the sums, on the GPU or the host
+buffers      the memory that holds the sums, on the GPU, or on the host under offload or when memory is short
 
 What runs for each call of a layer is kept short, and its helpers few: on a fast card a step waits for Python.
 """

@@ -48,19 +48,26 @@ class Accumulator:
         device = layout[2]
         strided = self._strided.get(layout)
         if strided is None:
-            if not (self._sketched and sketch.suits_kernels(x) and self.has_room(device)):
+            if not (self._sketched and sketch.suits_kernels(x)):
                 return False
             summer = self._summer(source.width, device, x.dtype, kernels=True)
             assert isinstance(summer, sketch.KernelSummer)
-            strided = self._strided[layout] = StridedSummer(summer, x)
+            strided = StridedSummer(summer, x)
+            if self.has_room(device):
+                self._strided[layout] = strided
         source.rate = strided.rate
         if schedule.threshold(call) < strided.rate:
+            length = sketch.sums_length(source.width, sketched=True)
             buffer = self._buffers.get(source, device)
             if buffer is None:
-                buffer = self._buffers.allocate(source, device, sketch.sums_length(source.width, sketched=True))
-            if buffer is None:
-                return False
-            strided.add(source, x, buffer, call)
+                buffer = self._buffers.allocate(source, device, length)
+            if buffer is not None:
+                strided.add(source, x, buffer, call)
+                return True
+            with torch.inference_mode():  # the same rows and kernels, so that offloading changes no statistic
+                part = torch.zeros(length, dtype=torch.float32, device=device)
+                strided.add(source, x, part, call)
+                self._buffers.adopt(source, part, often=False)
         return True
 
     def add(self, source: LayerInput, rows: Tensor, often: bool) -> None:

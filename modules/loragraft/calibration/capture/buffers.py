@@ -9,11 +9,12 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
+from loragraft.routes.residency import SPARE_BYTES
+from loragraft.solver.free_memory import free_bytes
+
 K = TypeVar("K", bound=Hashable)
 DEVICE_BYTES = 430_000_000
 """The most that sums take on one GPU. FLUX.1's transformer needs 400 MB."""
-SPARE_BYTES = 2 * 2**30
-"""With less than this free, a GPU holds no sums."""
 SLAB_BYTES = 64_000_000
 """Buffers are cut from slabs of zeros, since each allocation holds up a step."""
 CPU = torch.device("cpu")
@@ -42,10 +43,7 @@ class HostCopy:
 
 def budget_on(device: torch.device) -> int:
     """How many bytes of sums a device may hold."""
-    if device.type != "cuda":
-        return DEVICE_BYTES
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return DEVICE_BYTES if torch.cuda.mem_get_info(device)[0] + cached >= SPARE_BYTES else 0
+    return DEVICE_BYTES if free_bytes(device) >= SPARE_BYTES + DEVICE_BYTES else 0
 
 
 class SumBuffers(Generic[K]):
@@ -95,7 +93,7 @@ class SumBuffers(Generic[K]):
             self._add_on_host(*self._in_flight.popleft())
 
     def evict(self, device: torch.device) -> None:
-        """Memory ran out: give the device's share back, and take none again."""
+        """Memory ran out, or the model is offloaded: give the device's share back, and take none again."""
         self._budget[device] = 0
         self._slabs.pop(device, None)
         for key, place in list(self._buffers):

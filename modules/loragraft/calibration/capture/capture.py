@@ -25,6 +25,7 @@ from loragraft.calibration.capture.inputs import (
 )
 from loragraft.calibration.capture.schedule import HookScheduler
 from loragraft.calibration.statistics import Statistic, layer_key
+from loragraft.routes.placement import Placement, WeightWatch
 from loragraft.solver.precision import no_autocast
 
 if TYPE_CHECKING:
@@ -62,6 +63,8 @@ class Capture:
         self._schedulers: dict[str, HookScheduler] = {}
         self._shared_tensors = SharedTensorFinder()
         self._accumulator = Accumulator(sketched)
+        self._placements: dict[LayerInput, Placement] = {}  # of the denoisers' layers, until their first call
+        self._watches: dict[torch.device, WeightWatch] = {}
         self._undo = ExitStack()
         self._lock = threading.RLock()
         self._warned = False
@@ -79,6 +82,8 @@ class Capture:
                 source = LayerInput(layer, key, view.derive)
                 self._sources.append(source)
                 hooked.append(layer)
+                if layer.component in self._model.denoisers:
+                    self._placements[source] = Placement(layer, self._model.host)
                 if layer.offload_mount is not None:
                     _install(layer.offload_mount(), undo)
                 hook = input_hook(view.module, view.pick, partial(self._on_input, source))
@@ -99,6 +104,7 @@ class Capture:
     def stop(self) -> None:
         with self._lock:
             self.running = False
+            self._watches.clear()
             self._undo.close()
             for scheduler in self._schedulers.values():
                 scheduler.close()
@@ -137,6 +143,8 @@ class Capture:
                 return
             source.calls += 1
             source.compiled = compiled
+            if source.calls == 1 and scheduler is not None:
+                self._attempt(None, x.device, self._follow_weights, self._placements.pop(source), x.device)
             comparing = not automatic or source.calls <= SAME_TENSOR_CALLS
             shared = self._shared_tensors.is_shared(source, x) if comparing else source.shares_with is not None
             call = self._resumed + source.missed + source.calls
@@ -155,6 +163,18 @@ class Capture:
                 self._end_forward(scheduler, source)
         if ended:
             self._on_forward(self)
+
+    def _follow_weights(self, placement: Placement, device: torch.device) -> None:
+        """A denoiser that is offloaded, now or later, leaves no room for sums on its device."""
+        if placement.is_offloaded(device):
+            self._accumulator.evict(device)
+        elif device not in self._watches:
+            self._watches[device] = placement.watch(device, self._on_weights_leaving)
+
+    def _on_weights_leaving(self) -> None:
+        with self._lock:
+            for device in self._watches:
+                self._attempt(None, device, self._accumulator.evict, device)
 
     def _end_forward(self, scheduler: HookScheduler, last: LayerInput) -> None:
         calls = scheduler.counter.calls
