@@ -3,6 +3,7 @@
 On a CPU the hooks run but nothing moves; the `gpu` cases are the ones that move tensors.
 """
 
+import gc
 import pickle
 from functools import cache
 
@@ -15,6 +16,7 @@ from safetensors.torch import load_file, save_file
 
 import loragraft
 from loragraft import Settings
+from loragraft.routes.host_stack import HostStack
 from tests.support.files import linears, write_lokr, write_lora
 from tests.support.models import error, run_flux, tiny_flux
 
@@ -117,6 +119,58 @@ def test_offload_changes_nothing(mode, device, when, layers, requests, without_o
         assert error(run_flux(model, device=device, dtype=dtype), expected) <= noise
     if mode == "sequential":
         assert model.x_embedder.weight.is_meta
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize("mode", MODES | STREAMED)
+def test_next_to_nothing_stays_on_the_gpu_while_the_model_is_offloaded(mode, when, tmp_path):
+    device, model = torch.device("cuda:0"), build({}, torch.bfloat16)
+    write_lora(tmp_path / "lora.safetensors", model, linears(model), rank=128)
+    graft = loragraft.attach(model, Settings(data_dir=tmp_path))
+    if when == "after":
+        model.to(device)
+        report = graft.apply({tmp_path / "lora.safetensors": 1.0})
+        run_flux(model, device=device, dtype=torch.bfloat16)
+    (MODES | STREAMED)[mode](model.to("cpu"), device, tmp_path)
+    if when == "before":
+        report = graft.apply({tmp_path / "lora.safetensors": 1.0})
+    for _ in range(3):
+        run_flux(model, device=device, dtype=torch.bfloat16)
+    if mode in ("model", "balanced"):
+        remove_hook_from_module(model, recurse=True).to("cpu")
+    gc.collect()
+    held = torch.cuda.memory_allocated()
+    graft.detach()
+    assert held - torch.cuda.memory_allocated() < report.adapters[0].bytes / 50
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", STREAMED)
+def test_factors_arrive_with_the_layers_own_prefetch(mode, requests, without_offload, tmp_path, monkeypatch):
+    device, model = torch.device("cuda:0"), build({}, torch.bfloat16)
+    STREAMED[mode](model, device, tmp_path)
+    loragraft.attach(model, Settings(capture=False)).apply(requests[2])
+    run_flux(model, device=device, dtype=torch.bfloat16)
+    streams, copied = [], HostStack.copied
+    monkeypatch.setattr(HostStack, "copied", lambda self: streams.append(torch.cuda.current_stream()) or copied(self))
+    outputs = [run_flux(model, device=device, dtype=torch.bfloat16) for _ in range(3)]
+    assert streams.count(torch.cuda.default_stream()) < len(streams) / 2
+    expected = without_offload("sdnq, auto", device, torch.bfloat16)[2]
+    assert all(torch.equal(output, expected) for output in outputs)
+
+
+@pytest.mark.gpu
+def test_a_compiled_model_under_model_offload_gives_the_result_of_no_offload(requests):
+    torch.compiler.reset()
+    device, model = torch.device("cuda:0"), build({}, torch.bfloat16)
+    loragraft.attach(model.to(device), Settings(capture=False)).apply(requests[0] | requests[2])
+    model.single_transformer_blocks[0].compile(fullgraph=True)
+    expected = run_flux(model, device=device, dtype=torch.bfloat16)
+    _, hook = accelerate.cpu_offload_with_hook(model, device)
+    for _ in range(2):
+        assert torch.equal(run_flux(model, device=device, dtype=torch.bfloat16), expected)
+        hook.offload()
 
 
 def test_an_adapter_outlives_the_offload_hooks_that_it_was_applied_under(requests):

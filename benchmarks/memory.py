@@ -1,0 +1,207 @@
+"""What adapters cost whole FLUX.1 at uint4 under each kind of offload, beside the bare model and PEFT.
+
+    python benchmarks/memory.py peaks                  # GPU memory, in MB, and whether results are bit-equal
+    python benchmarks/memory.py steps blocks leaves    # the time of a step, under some kinds
+
+The weights are random, and a step has 4,608 tokens. All blocks of a kind have the same codes.
+"""
+
+from __future__ import annotations
+
+import argparse
+import copy
+import gc
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
+from pathlib import Path
+from statistics import median
+
+import accelerate
+import diffusers
+import torch
+from diffusers.hooks import apply_group_offloading
+from speed_models import Bench, with_peft
+from speed_suites import timed
+
+import loragraft
+
+Model = torch.nn.Module
+GROUPS = {
+    "blocks": {"num_blocks_per_group": 1},
+    "leaves": {"offload_type": "leaf_level"},
+    "streamed-blocks": {"num_blocks_per_group": 1, "use_stream": True},
+    "streamed-leaves": {"offload_type": "leaf_level", "use_stream": True},
+    "disk": {"num_blocks_per_group": 1},
+}
+MODES = ("none", "model", "balanced", "sequential", *GROUPS)
+PEAK_COLUMNS = ("Bare", "PEFT 128", "LoRA 128", "Switch", "LoKr 4", "Capture", "Left behind", "Bit-equal")
+STEP_COLUMNS = ("Bare, ms", "LoRA 32", "PEFT 32")
+BALANCED_SHARE = 0.7
+"""Of the blocks, those that stay on the GPU, as with SD.Next's default on a card of 8 GB."""
+
+
+def fresh(module: Model) -> Model:
+    """A copy with parameters of its own around the same memory, so that it is offloaded by itself and costs no RAM."""
+    parameters = {id(each): torch.nn.Parameter(each.data, requires_grad=False) for each in module.parameters()}
+    return copy.deepcopy(module, parameters)
+
+
+class Workload:
+    """The models, adapters and inputs that all rows share."""
+
+    def __init__(self, bench: Bench, folder: Path) -> None:
+        self.bench, self.folder = bench, folder
+        self.inputs = bench.flux_inputs(4096, 512)
+        self.device = self.inputs["timestep"].device
+        self._files: dict[tuple[str, int], Path] = {}
+        self._templates: dict[tuple[int, bool], Model] = {}
+        self._seed = bench.quantized(
+            diffusers.FluxTransformer2DModel,
+            num_layers=1,
+            num_single_layers=1,
+            num_attention_heads=1 if bench.tiny else 24,
+        ).cpu()
+
+    def whole(self, peft_rank: int = 0, pinned: bool = False) -> Model:
+        """On the CPU. Streamed offload pins all weights, which is done here once for all blocks."""
+        if (peft_rank, pinned) not in self._templates:
+            template = with_peft(fresh(self._seed), peft_rank, 1) if peft_rank else fresh(self._seed)
+            for parameter in template.parameters() if pinned else ():
+                parameter.data = parameter.data.pin_memory()
+            self._templates[peft_rank, pinned] = template
+        model = fresh(self._templates[peft_rank, pinned])
+        counts = (2, 3) if self.bench.tiny else (19, 38)
+        for blocks, count in zip((model.transformer_blocks, model.single_transformer_blocks), counts, strict=True):
+            blocks.extend([fresh(blocks[0]) for _ in range(count - 1)])
+        return model
+
+    def request(self, family: str, size: int) -> dict[Path, float]:
+        if (family, size) not in self._files:
+            torch.manual_seed(size)
+            path = self.folder / f"{family}{size}.safetensors"
+            self._files[family, size] = self.bench.write_adapter(path, self.whole(), family, size)
+        return {self._files[family, size]: 1.0}
+
+    def offloaded(self, mode: str, peft_rank: int = 0) -> Model:
+        model = self.whole(peft_rank, pinned=mode.startswith("streamed"))
+        if mode == "none":
+            model.to(self.device)
+        elif mode == "model":
+            accelerate.cpu_offload_with_hook(model, self.device)
+        elif mode == "sequential":
+            accelerate.cpu_offload(model, self.device)
+        elif mode == "balanced":
+            self._dispatch(model)
+        else:
+            path = tempfile.mkdtemp(dir=self.folder) if mode == "disk" else None
+            apply_group_offloading(model, self.device, offload_to_disk_path=path, **GROUPS[mode])
+        return model
+
+    def step(self, model: Model) -> torch.Tensor:
+        return model(**self.inputs).sample.cpu()
+
+    @cached_property
+    def without_offload(self) -> list[torch.Tensor]:
+        model, outputs = self.offloaded("none"), []
+        graft = loragraft.attach(model, loragraft.Settings(capture=False))
+        for request in (self.request("lora", 128), self.request("lokr", 4)):
+            graft.apply(request)
+            outputs.append(self.step(model))
+        graft.detach()
+        return outputs
+
+    def _dispatch(self, model: Model) -> None:
+        gpu = self.device.index if self.device.type == "cuda" else "cpu"
+        places = {name: gpu for name, _ in model.named_children() if not name.endswith("blocks")}
+        for name in ("transformer_blocks", "single_transformer_blocks"):
+            count = len(getattr(model, name))
+            places |= {f"{name}.{index}": gpu if index < BALANCED_SHARE * count else "cpu" for index in range(count)}
+        accelerate.dispatch_model(model, places, self.device, force_hooks=True)
+
+
+def allocated() -> int:
+    gc.collect()
+    return torch.cuda.memory_allocated() if torch.cuda.is_available() else 0
+
+
+def peak_of(work: Callable[[], object]) -> int:
+    if not torch.cuda.is_available():
+        work()
+        return 0
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    work()
+    return torch.cuda.max_memory_allocated()
+
+
+def put_away(model: Model, mode: str) -> None:
+    """As when another component runs. The other kinds of offload leave the GPU after every step."""
+    if mode == "balanced":
+        accelerate.hooks.remove_hook_from_module(model, recurse=True)
+    if mode in ("none", "model", "balanced"):
+        model.cpu()
+
+
+def peaks(work: Workload, mode: str) -> Iterator[str]:
+    """The bare model's peak, then what each variant adds to it."""
+    expected, outputs = work.without_offload, []
+    steps = 2 if mode.startswith("streamed") else 1  # prefetching starts with the second
+
+    def run(model: Model) -> None:
+        outputs.append([work.step(model) for _ in range(steps)][-1])
+
+    before = allocated()
+    peft = peak_of(partial(run, work.offloaded(mode, peft_rank=128)))
+    allocated()
+    model = work.offloaded(mode)
+    bare = peak_of(partial(run, model))
+    graft = loragraft.attach(model, loragraft.Settings(data_dir=tempfile.mkdtemp(dir=work.folder)))
+    capture = peak_of(partial(run, model))
+    graft.settings = loragraft.Settings(capture=False)
+    graft.apply(work.request("lora", 128))
+    lora = peak_of(partial(run, model))
+    switch = peak_of(partial(graft.apply, work.request("lokr", 4)))
+    lokr = peak_of(partial(run, model))
+    put_away(model, mode)
+    with_adapter = allocated()
+    graft.detach()
+    left = with_adapter - allocated()
+    yield f"{(bare - before) / 1e6:,.0f}"
+    yield from (f"{(peak - bare) / 1e6:+,.0f}" for peak in (peft, lora, switch, lokr, capture))
+    yield f"{left / 1e6:.1f}"
+    yield "yes" if all(map(torch.equal, outputs[-2:], expected)) else "NO"
+
+
+def steps(work: Workload, mode: str, rounds: int) -> Iterator[str]:
+    """The bare model's median step, then what each variant adds. They take turns, so drifting clocks touch all."""
+    models = [work.offloaded(mode), work.offloaded(mode), work.offloaded(mode, peft_rank=32)]
+    loragraft.attach(models[1], loragraft.Settings(capture=False)).apply(work.request("lora", 32))
+    warm_up = 2 if mode.startswith("streamed") else 1
+    times = [[timed(partial(work.step, model)) for model in models] for _ in range(warm_up + rounds)]
+    bare, *others = (median(column) for column in zip(*times[warm_up:], strict=True))
+    yield f"{bare * 1e3:,.0f}"
+    yield from (f"{other / bare - 1:+.0%}" for other in others)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("table", choices=("peaks", "steps"))
+    parser.add_argument("modes", nargs="*", help=", ".join(MODES))
+    parser.add_argument("--rounds", type=int, default=3, help="timed steps of each variant")
+    parser.add_argument("--tiny", action="store_true", help="a toy model, to try the benchmark itself on any machine")
+    args = parser.parse_args()
+    if unknown := set(args.modes) - set(MODES):
+        parser.error(f"no such kind of offload: {', '.join(sorted(unknown))}")
+    columns = PEAK_COLUMNS if args.table == "peaks" else STEP_COLUMNS
+    row = peaks if args.table == "peaks" else partial(steps, rounds=args.rounds)
+    print("| Offload | " + " | ".join(columns) + " |\n|---" + "|---" * len(columns) + "|", flush=True)
+    torch.manual_seed(0)
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, torch.no_grad():
+        work = Workload(Bench("cuda" if torch.cuda.is_available() else "cpu", args.tiny), Path(folder))
+        for mode in args.modes or MODES:
+            print(f"| {mode} | " + " | ".join(row(work, mode)) + " |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
