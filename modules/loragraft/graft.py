@@ -20,7 +20,9 @@ from loragraft.host import Host, is_text_encoder
 from loragraft.hosting.mounting import MountedRequest
 from loragraft.hosting.plan import RequestPlan, plan_request
 from loragraft.hosting.prepare import AdapterCache, PreparedAdapter, prepare_from_header
+from loragraft.hosting.reach import RunWatch
 from loragraft.hosting.request import RequestedAdapter, parse, unmatched
+from loragraft.hosting.sharing import Neighbour, discover_base, sharing_warnings
 from loragraft.layers.discovery import Model
 from loragraft.report import Progress, Report
 from loragraft.settings import Settings, Use
@@ -68,9 +70,11 @@ class Graft:
         self._lock = threading.RLock()
         self._cache = AdapterCache()
         self._mounted = MountedRequest(RequestPlan())
+        self._watch = RunWatch()
+        self._sharing: list[str] = []
         self._detached = False
         self.request: Sequence[RequestedAdapter] = ()
-        self.model = Model(roots, host)
+        self.model = self._discover(roots)
         self._register(roots)
         self.calibrator = Calibrator(self.model, settings)
 
@@ -105,6 +109,7 @@ class Graft:
     def calibrating(self) -> Iterator[None]:
         """Capture from every row of the forwards made within, and store the result on exit."""
         with self._working():
+            self._check_weights()
             calibrator = self.calibrator
         with calibrator.calibrating():
             yield
@@ -116,6 +121,7 @@ class Graft:
         from loragraft.convert.export import export
 
         with self._working():
+            self._check_weights()
             calibration = self.calibrator.current()
             return export(
                 self.model,
@@ -145,6 +151,7 @@ class Graft:
         from loragraft.convert.restore import restore
 
         with self._working():
+            self._check_weights()
             calibration = self.calibrator.current()
             return restore(
                 self.model,
@@ -177,6 +184,8 @@ class Graft:
 
     def _prepare(self, request: Mapping[Any, float | Use], keep_calibration: bool) -> PreparedRequest:
         entries = parse(request)
+        if not keep_calibration:
+            self._check_weights(thoroughly=bool(entries) and not _only_uses_differ(entries, self.request))
         calibration = self._mounted.plan.calibration if keep_calibration else self.calibrator.current()
         adapters = self._cache.prepare(entries, self.model, self._settings, calibration)
         return self._plan(entries, adapters, calibration)
@@ -193,32 +202,46 @@ class Graft:
     def _mount(self, prepared: PreparedRequest) -> Report:
         """If its plan is on already, only strengths change. A strength that reaches or leaves 0 makes a new plan."""
         plan, mounted = prepared.plan, self._mounted
-        new = mounted if plan is mounted.plan else MountedRequest(plan, prepared.strengths)
+        new = mounted if plan is mounted.plan else MountedRequest(plan, prepared.strengths, self._host)
         report = prepared.report()
         if prepared.warnings and plan.adapters != mounted.plan.adapters:
             log.warning("%s", "; ".join(prepared.warnings))
+        sharing = list(sharing_warnings(self.model, plan, self._neighbours()))
+        if sharing and sharing != self._sharing:
+            log.warning("%s", "; ".join(sharing))
+        self._sharing = sharing
+        report.warnings += sharing
         self._swap(new, prepared.entries, prepared.strengths)  # last, so that no error can follow the change
+        report.warnings += [*new.residency.warnings, *self._watch.found]
+        self._watch.report_warnings = report.warnings
         return report
 
     def _swap(self, new: MountedRequest, entries: Sequence[RequestedAdapter], strengths: Sequence[float]) -> None:
         """The one place where the model changes: wholly, or not at all."""
         old, old_entries, old_strengths = self._mounted, self.request, self._mounted.strengths.values
+        old_watch = self._watch
+        watch = old_watch if new is old else RunWatch(new.plan.layers)
         try:
             if new is not old:
+                old_watch.announce_compiled()
+                old_watch.remove()
                 new.replace(old)
+                watch.install()
             elif strengths != old_strengths:
                 old.set_strengths(strengths)
-            self._mounted, self.request = new, entries
+            self._mounted, self.request, self._watch = new, entries, watch
         except BaseException:  # an interrupt too
             if new is not old:
+                watch.remove()
                 old.replace(new)
+                old_watch.install()
             else:
                 old.set_strengths(old_strengths)
-            self._mounted, self.request = old, old_entries
+            self._mounted, self.request, self._watch = old, old_entries, old_watch
             raise
 
     def _remove_adapters(self) -> None:
-        self._swap(MountedRequest(RequestPlan()), (), ())
+        self._swap(MountedRequest(RequestPlan(), host=self._host), (), ())
         self._cache = AdapterCache()
 
     def _warnings(self, entry: RequestedAdapter, prepared: PreparedAdapter) -> list[str]:
@@ -243,17 +266,35 @@ class Graft:
         """Look at the model anew if a component or a layer was replaced."""
         roots = self._host.components()
         if not self.model.describes(roots):
-            model = Model(roots, self._host)
-            self.calibrator.close()
-            self.calibrator = Calibrator(model, self._settings)
-            self._unregister()
-            self.model, self._cache = model, AdapterCache()
-            self._register(roots)
+            self._renew(roots)
+
+    def _check_weights(self, thoroughly: bool = True) -> None:
+        """Look at the model anew if its weights were changed in place: it is another checkpoint then."""
+        weights = self.model.weights
+        if weights.changed() if thoroughly else weights.spot_changed():
+            self._renew(self._host.components())
+
+    def _renew(self, roots: Mapping[str, nn.Module]) -> None:
+        model = self._discover(roots)
+        self.calibrator.close()
+        self.calibrator = Calibrator(model, self._settings)
+        self._unregister()
+        self.model, self._cache = model, AdapterCache()
+        self._register(roots)
+
+    def _discover(self, roots: Mapping[str, nn.Module]) -> Model:
+        return discover_base(roots, self._host, [self._mounted.plan, *(each.plan for each in self._neighbours())])
+
+    def _neighbours(self) -> list[Neighbour]:
+        return [Neighbour(other.model, other._mounted.plan) for other in list(_grafts.values()) if other is not self]
 
     def _register(self, roots: Mapping[str, nn.Module]) -> None:
         """Become the denoiser's only graft, and hear when the denoiser is freed."""
         denoiser = roots[self.model.denoisers[0]]
         if (earlier := _grafts.get(denoiser)) is not None:
+            if earlier.request:
+                names = ", ".join(repr(entry.path.name) for entry in earlier.request)
+                log.warning("Attaching ends this denoiser's earlier graft, and takes off %s: apply that again", names)
             earlier.detach()
         _grafts[denoiser] = self
         self._finalizer = weakref.finalize(denoiser, self._on_denoiser_freed)
@@ -272,6 +313,12 @@ class Graft:
             return
         with self._lock, torch.inference_mode(False), torch.no_grad():  # the pipeline may be given another denoiser
             self._remove_adapters()
+
+
+def _only_uses_differ(entries: Sequence[RequestedAdapter], earlier: Sequence[RequestedAdapter]) -> bool:
+    """Whether a request is the earlier one at other strengths."""
+    same_files = [entry.label for entry in entries] == [entry.label for entry in earlier]
+    return same_files and [entry.use for entry in entries] != [entry.use for entry in earlier]
 
 
 class ShellGraft(Graft):
@@ -294,6 +341,11 @@ class ShellGraft(Graft):
             report = self._mount(prepared)
             report.seconds = time.perf_counter() - started
             return report
+
+    def never_ran(self) -> list[str]:
+        """Warnings of mounted layers that the model has passed by. Ask after a generation, before the next request."""
+        with self._lock:
+            return self._watch.warnings()
 
     def text_encoder_state(self) -> object:
         """For a cache of prompts: equal while the text encoders' adapters are the same, and None without any."""

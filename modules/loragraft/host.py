@@ -98,6 +98,13 @@ class Host:
         It is called whenever another request is mounted, after the last one's are released and before any is loaded.
         """
 
+    def original(self, module: nn.Module, name: str) -> torch.Tensor | None:
+        """A parameter as the checkpoint has it, for a program that patches weights and later restores them.
+
+        With None, the module's own is the original. DoRA, restore and the checkpoint's fingerprint read through this.
+        """
+        return None
+
     def _remember(self, components: Mapping[str, nn.Module]) -> None:
         self._components = {name: weakref.ref(module) for name, module in components.items()}
 

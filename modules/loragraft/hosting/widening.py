@@ -53,17 +53,18 @@ class Widening(InterceptorMount):
 
     def install(self) -> None:
         super().install()
-        self._set_width(self.narrow, self.wide)
+        _set_width(self._module(), self._root(), self.narrow, self.wide)
 
     def remove(self) -> None:
         super().remove()
-        self._set_width(self.wide, self.narrow)
+        _set_width(self._module(), self._root(), self.wide, self.narrow)
 
-    def _set_width(self, old: int, new: int) -> None:
-        # Only the config's attribute changes, not its item: a model saved meanwhile has the width of its weights.
-        for owner, name in ((self._module(), "in_features"), (getattr(self._root(), "config", None), "in_channels")):
-            if getattr(owner, name, None) == old:
-                vars(owner)[name] = new
+
+def _set_width(module: Any, root: Any, old: int, new: int) -> None:
+    # Only the config's attribute changes, not its item: a model saved meanwhile has the width of its weights.
+    for owner, name in ((module, "in_features"), (getattr(root, "config", None), "in_channels")):
+        if getattr(owner, name, None) == old:
+            vars(owner)[name] = new
 
 
 class _WideInput(Interceptor):
@@ -71,6 +72,9 @@ class _WideInput(Interceptor):
 
     def __init__(self, loader: StackLoader, narrow: int, wide: int) -> None:
         self.loader, self.narrow, self.wide = loader, narrow, wide
+
+    def leave_copy(self, module: Any, root: Any) -> None:
+        _set_width(module, root, self.wide, self.narrow)
 
     def __call__(self, call: Callable[..., Any], module: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
         if x.shape[-1] != self.wide:

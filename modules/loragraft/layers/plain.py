@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
+from loragraft.layers.subclasses import class_names
 from loragraft.routes.base import Route
 from loragraft.routes.branch import Branch
 from loragraft.routes.layer import COMPUTE_DTYPES, Layer, Location
-from loragraft.routes.override import Override
+from loragraft.routes.override import Override, with_parameters
 
 STOCK = (
     nn.Linear,
@@ -20,7 +23,7 @@ STOCK = (
     *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
 )
 STOCK_FORWARDS = {kind.forward for kind in STOCK}
-READ_THEIR_CHILDREN = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
+READ_THEIR_CHILDREN = {"MultiheadAttention", "TransformerEncoderLayer", "HunyuanDiTAttentionPool"}
 """These use their layers' weights without calling the layers."""
 CONTAINERS = (nn.ParameterList, nn.ParameterDict, nn.ModuleList, nn.ModuleDict)
 
@@ -38,25 +41,54 @@ class PlainLayer(Layer):
         return isinstance(module, STOCK) and is_float(module._parameters.get("weight"))
 
     def dequantize(self) -> Tensor:
-        return self.module.weight
+        return self.original("weight")
+
+    def contents(self) -> Sequence[Tensor]:
+        bias = self.original("bias") if self.takes_bias and not self.quantized else None
+        return (*self.identity(), *([] if bias is None else [bias]))
 
     @property
     def caller(self) -> Any:
+        """The outermost module whose forward uses this weight."""
         lineage = self.lineage
-        readers = [module for module in lineage[:3] if isinstance(module, READ_THEIR_CHILDREN)]
+        readers = [module for module in lineage[:3] if class_names(module) & READ_THEIR_CHILDREN]
         return readers[-1] if readers else next(module for module in lineage if not isinstance(module, CONTAINERS))
+
+    @property
+    def callers(self) -> list[Any]:
+        lineage = self.lineage
+        return [lineage[level] for level in self._caller_levels]
+
+    @cached_property
+    def _caller_levels(self) -> list[int]:
+        """A module that reads a child's weight on one path may call the child on another."""
+        lineage = self.lineage
+        levels = range(lineage.index(self.caller) + 1)
+        return [level for level in levels if not isinstance(lineage[level], CONTAINERS)]
 
     @property
     def routes(self) -> Sequence[Route]:
         # A subclass with its own forward may pad, scale or shift: only its weight can be trusted.
-        if type(self.module).forward in STOCK_FORWARDS and self.caller is self.module:
+        is_stock = type(self.module).forward in STOCK_FORWARDS or self._acts_as_linear
+        if is_stock and self._caller_levels == [0]:
             return (Branch(),)
-        return (self._override("weight", "bias"),)
+        return (Override("weight", "bias" if "bias" in self.module._parameters else None),)
 
-    def _override(self, weight: str, bias: str | None) -> Override:
-        module = self.module
-        path = next(path for path, child in self.caller.named_modules() if child is module)
-        return Override(path, weight, bias if bias in module._parameters else None)
+    @cached_property
+    def _acts_as_linear(self) -> bool:
+        """Whether its own forward gives x·Wᵀ + b for a small made-up weight, whose sums no dtype rounds differently."""
+        if self.op != "linear":
+            return False
+        module, generator = self.module, torch.Generator().manual_seed(0)
+        shapes = (2, 3, self.size[1]), (8, self.size[1]), (8,)
+        x, weight, bias = (torch.randint(-3, 4, shape, generator=generator, device="cpu").float() for shape in shapes)
+        made_up = {"weight": weight} if module.bias is None else {"weight": weight, "bias": bias}
+        try:
+            with torch.random.fork_rng([]):
+                found = type(module).forward(with_parameters(module, made_up), x)
+            return torch.equal(found, functional.linear(x, weight, made_up.get("bias")).to(found))
+        except Exception:  # it needs more arguments, its real shape or its own device
+            return False
 
 
 class ParameterLayer(PlainLayer):
@@ -79,13 +111,16 @@ class ParameterLayer(PlainLayer):
         return "parameter", tuple(getattr(self.module, self.parameter).shape)
 
     def dequantize(self) -> Tensor:
-        return getattr(self.module, self.parameter)
+        return self.original(self.parameter)
 
     def bias(self) -> Tensor | None:
         return super().bias() if self.takes_bias else None
 
     def identity(self) -> Sequence[Tensor]:
         return ()
+
+    def contents(self) -> Sequence[Tensor]:
+        return (self.original(self.parameter), *super().contents())
 
     @property
     def dtype(self) -> torch.dtype:
@@ -100,4 +135,4 @@ class ParameterLayer(PlainLayer):
 
     @property
     def routes(self) -> Sequence[Route]:
-        return (self._override(self.parameter, "bias" if self.takes_bias else None),)
+        return (Override(self.parameter, "bias" if self.takes_bias else None),)

@@ -8,6 +8,7 @@ replaces the module's own forward wherever they keep it. There, the weights are 
 from __future__ import annotations
 
 import inspect
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -36,6 +37,8 @@ class Stage(IntEnum):
     ADD = 2
     REPLACE = 3
     """May run in place of the module's forward."""
+    OVERRIDE = 4
+    """Runs the module's own forward on other parameters."""
 
 
 class Interceptor:
@@ -49,6 +52,9 @@ class Interceptor:
     def __call__(self, call: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
         """`call(*args, **kwargs)` runs what is further in."""
         raise NotImplementedError
+
+    def leave_copy(self, module: nn.Module, root: nn.Module) -> None:
+        """It was deep-copied with the component `root`, and now comes off: undo what else its mount had changed."""
 
 
 class InterceptorMount(Mount):
@@ -76,12 +82,16 @@ class _Wrapper:
     def __init__(self, module: nn.Module, foreign: Callable[..., Any] | None) -> None:
         self.module, self.foreign = module, foreign
         self.chain: tuple[Interceptor, ...] = ()
+        # A compiled graph sets `ran` after it has run, so a wrapper that may be gone by then (a capture's) must not.
+        self.watched = self.ran = False
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _Wrapper:
         """A copy of a model draws as the model does, so it keeps the adapters. It doesn't feed the capture."""
         twin = _Wrapper(deepcopy(self.module, memo), deepcopy(self.foreign, memo))
         kept = [interceptor for interceptor in self.chain if interceptor.stage != Stage.OBSERVE]
         twin.chain = tuple(deepcopy(kept, memo))
+        _register(twin)
+        _inherited[twin.module] = twin.chain
         return twin
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -92,16 +102,39 @@ class _Wrapper:
 
 _wrappers: weakref.WeakKeyDictionary[nn.Module, list[weakref.ref[_Wrapper]]] = weakref.WeakKeyDictionary()
 """Every wrapper of a module, to find ours under someone else's. That one can't be taken off, so it is emptied."""
+_inherited: weakref.WeakKeyDictionary[nn.Module, tuple[Interceptor, ...]] = weakref.WeakKeyDictionary()
+"""What deep copies of modules have taken with them. No mount knows of these."""
+_lock = threading.RLock()
+"""Some interceptors come off during a forward, and several threads may be in one."""
 
 
 def intercept(module: nn.Module, interceptor: Interceptor) -> None:
-    wrapper = _reachable_wrapper(module) or _wrap(module)
-    others = [other for other in wrapper.chain if other is not interceptor]
-    wrapper.chain = tuple(sorted([*others, interceptor], key=lambda each: each.stage))
+    with _lock:
+        wrapper = _reachable_wrapper(module) or _wrap(module)
+        others = [other for other in wrapper.chain if other is not interceptor]
+        wrapper.chain = tuple(sorted([*others, interceptor], key=lambda each: each.stage))
 
 
-def release(module: nn.Module, interceptor: Interceptor) -> None:
+def release(module: nn.Module, interceptor: Interceptor | None) -> None:
     """Take one interceptor off. After the last, no trace is left."""
+    with _lock:
+        _release(module, interceptor)
+
+
+def release_inherited(root: nn.Module) -> bool:
+    """Take off what a component has from the one that it is a deep copy of. True if there was an adapter in that."""
+    found = False
+    for module in root.modules() if _inherited else ():
+        if module in _inherited:
+            for interceptor in _inherited.pop(module):
+                interceptor.leave_copy(module, root)
+                release(module, interceptor)
+                found = True
+            release(module, None)  # a wrapper may have been copied empty
+    return found
+
+
+def _release(module: nn.Module, interceptor: Interceptor | None) -> None:
     wrapper = _outermost_wrapper(module)
     if wrapper is not None and wrapper.foreign is None and wrapper.chain == (interceptor,):
         wrapper.chain = ()  # the usual case, which a capture meets for each layer again and again
@@ -121,6 +154,20 @@ def release(module: nn.Module, interceptor: Interceptor) -> None:
 
 def interceptors(module: nn.Module) -> tuple[Interceptor, ...]:
     return tuple(interceptor for wrapper in _all_wrappers(module) for interceptor in wrapper.chain)
+
+
+def watch_calls(module: nn.Module, watched: bool) -> bool:
+    """Start or stop noting that a module is called. False if it has no interceptor, so that nothing can be noted."""
+    wrapper = _reachable_wrapper(module)
+    if wrapper is not None:
+        wrapper.watched, wrapper.ran = watched, False
+    return wrapper is not None
+
+
+def was_called(module: nn.Module) -> bool | None:
+    """Since `watch_calls`; None if it isn't watched."""
+    calls = [wrapper.ran for wrapper in _all_wrappers(module) if wrapper.watched]
+    return any(calls) if calls else None
 
 
 def has_foreign_forward(module: nn.Module) -> bool:
@@ -156,6 +203,8 @@ def _forward_like(own: Callable[..., Any]) -> Callable[..., Any]:
 
     def forward(wrapper: _Wrapper, /, *args: Any, **kwargs: Any) -> Any:
         module = wrapper.module
+        if wrapper.watched:
+            wrapper.ran = True
         call = partial(type(module).forward, module) if wrapper.foreign is None else wrapper.foreign
         for interceptor in wrapper.chain[::-1]:
             call = partial(interceptor.__call__, call, module)
@@ -170,10 +219,15 @@ def _forward_like(own: Callable[..., Any]) -> Callable[..., Any]:
 def _wrap(module: nn.Module) -> _Wrapper:
     wrapper = _Wrapper(module, _foreign_forward(module))
     method = MethodType(_forward_like(type(module).forward), wrapper)
-    _wrappers[module] = [*(each for each in _wrappers.get(module, ()) if each() is not None), weakref.ref(wrapper)]
+    _register(wrapper)
     for holder, key in _slots_with_own_forward(module) or [_outermost_slot(module)]:
         holder[key] = method
     return wrapper
+
+
+def _register(wrapper: _Wrapper) -> None:
+    alive = [each for each in _wrappers.get(wrapper.module, ()) if each() is not None]
+    _wrappers[wrapper.module] = [*alive, weakref.ref(wrapper)]
 
 
 def _slots(module: nn.Module) -> list[Slot]:

@@ -28,6 +28,7 @@ class Location:
 
     `device` is where the host says the model runs, if it knows better than the weights do.
     `checkpoint_files` lists the files that the host says the component may have been loaded from.
+    `original` is `Host.original`.
     """
 
     component: str
@@ -35,6 +36,7 @@ class Location:
     lineage: tuple[weakref.ref[nn.Module], ...]
     device: torch.device | None = None
     checkpoint_files: Callable[[], Iterable[Path]] = tuple
+    original: Callable[[nn.Module, str], Tensor | None] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,9 +151,18 @@ class Layer(ABC):
         return self.lineage[0] if module is None else module
 
     @property
-    def caller(self) -> Any:
-        """The module whose forward uses this weight."""
-        return self.module
+    def callers(self) -> list[Any]:
+        """The modules whose forwards use this weight."""
+        return [self.module]
+
+    def original(self, name: str) -> Any:
+        """One of the module's tensors as the checkpoint has it, even while the host has patched it; or None."""
+        ask = self.location.original
+        kept = None if ask is None else ask(self.module, name)
+        return offload.stored(self.module, name) if kept is None else kept
+
+    def remove_inherited(self) -> None:  # noqa: B027 (most layers carry adapters in interceptors only)
+        """Undo a fold that no graft holds, as in a deep copy of an adapted model."""
 
     def input_view(self) -> InputView | None:
         """Where calibration can see this layer's input, or None if that is nowhere."""
@@ -200,7 +211,7 @@ class Layer(ABC):
     def bias(self) -> Tensor | None:
         """The bias that the forward really adds: float32, on `device`."""
         with offload.resident(self.lineage):
-            bias = getattr(self.module, "bias", None)
+            bias = self.original("bias")
             return bias.detach().to(self.device, torch.float32, copy=True) if isinstance(bias, Tensor) else None
 
     def identity(self) -> Sequence[Tensor]:
@@ -208,8 +219,12 @@ class Layer(ABC):
 
         Sample them within `offload.resident` if the model may be offloaded to disk.
         """
-        tensor = offload.stored(self.module, "weight")
+        tensor = self.original("weight")
         return (tensor,) if isinstance(tensor, Tensor) else ()
+
+    def contents(self) -> Sequence[Tensor]:
+        """Stored tensors that show a change of its weight or bias, and that neither running nor hosting changes."""
+        return self.identity()
 
     @staticmethod
     def _tensors(module: nn.Module) -> list[Tensor]:
