@@ -85,6 +85,16 @@ def test_offload_changes_no_result(tmp_path, requests, mode, first):
     assert torch.equal(output(model), output(plain))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["blocks", "disk", "streamed blocks", "streamed disk"])
+def test_folded_tensors_leave_the_gpu_with_their_layer(tmp_path, requests, mode):
+    model = Blocks()
+    MODES[mode](model, tmp_path / "offload")
+    attach(model).apply(requests[2])
+    output(model)
+    assert all(parameter.is_cpu for parameter in model.parameters())
+
+
 def test_sequential_offload_can_be_lifted_at_any_time(requests):
     model, plain = Blocks(), Blocks()
     graft, before = attach(model), state(model)

@@ -24,25 +24,29 @@ _numbers = itertools.count()
 _library = torch.library.Library("loragraft", "FRAGMENT")
 
 
-def handle_of(loader: StackLoader) -> Tensor:
-    number = next(_numbers)
-    _loaders[number] = loader
-    return torch.tensor(number, device="cpu")
+class StackFetcher:
+    """What a loader has once its stack comes and goes, for a graph to trace in place of the loader's `on`.
+
+    `outline` is the prepared stack with tensors that have shapes and dtypes, and take no memory.
+    """
+
+    def __init__(self, loader: StackLoader, prepared: DeviceStack) -> None:
+        number = next(_numbers)
+        _loaders[number] = loader
+        self._dtype = loader.dtype
+        with torch.inference_mode(False):
+            self._handle = torch.tensor(number, device="cpu")
+            self.outline = prepared.map(lambda tensor: _blank(tensor.shape, tensor.dtype))
+
+    def fetch(self, device: torch.device, dtype: torch.dtype) -> DeviceStack:
+        tensors = torch.ops.loragraft.fetch_stack(self._handle, self.outline.tensors, device, self._dtype)
+        stack = self.outline.with_tensors(tensors)
+        return stack if dtype == self._dtype else stack.moved(device, dtype)
 
 
 @lru_cache(maxsize=1024)
 def _blank(shape: torch.Size, dtype: torch.dtype) -> Tensor:
     return torch.zeros((), dtype=dtype, device="cpu").expand(shape)
-
-
-def outline_of(stack: DeviceStack) -> DeviceStack:
-    """The same stack with tensors that have shapes and dtypes, and take no memory."""
-    return stack.map(lambda tensor: _blank(tensor.shape, tensor.dtype))
-
-
-def fetch(handle: Tensor, outline: DeviceStack, device: torch.device, dtype: torch.dtype) -> DeviceStack:
-    """What a graph traces in place of the loader's `on`."""
-    return outline.with_tensors(torch.ops.loragraft.fetch_stack(handle, outline.tensors, device, dtype))
 
 
 def _fetched(handle: Tensor, blanks: list[Tensor], device: torch.device, dtype: torch.dtype) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""Finding a layer's device and weights while accelerate or diffusers keep them elsewhere."""
+"""Finding a layer's device and weights while accelerate, diffusers or Nunchaku keep them elsewhere."""
 
 from __future__ import annotations
 
@@ -56,9 +56,14 @@ def on_disk(lineage: Sequence[nn.Module]) -> bool:
 
 def is_paged(lineage: Sequence[nn.Module]) -> bool:
     """Whether an offloader brings the module's weights to the device for each of its calls, or for each block's."""
-    if nearest_group_hook(lineage) is not None or any(_paging_hooks(lineage)):
+    if nearest_group_hook(lineage) is not None or nunchaku_manager(lineage[-1]) is not None:
         return True
-    return vars(lineage[-1]).get("offload_manager") is not None  # Nunchaku's, which runs blocks on borrowed tensors
+    return any(_paging_hooks(lineage))
+
+
+def nunchaku_manager(root: nn.Module) -> Any:
+    """Nunchaku's own offloader, if it is on. It runs each block on tensors that never leave the device."""
+    return vars(root).get("offload_manager")
 
 
 def _paging_hooks(lineage: Sequence[nn.Module]) -> Iterator[tuple[nn.Module, Any]]:

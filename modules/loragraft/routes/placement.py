@@ -51,6 +51,13 @@ class Placement:
         hook = offload.nearest_group_hook(self.lineage)
         return None if hook is None or hook.group.stream is None else hook
 
+    def is_pinned(self) -> bool:
+        """Whether its offloader copies on a stream, and has been allowed pinned memory for that."""
+        hook = self.prefetching_hook()
+        if hook is not None:
+            return not hook.group.low_cpu_mem_usage
+        return getattr(offload.nunchaku_manager(self.lineage[-1]), "use_pin_memory", False)
+
     def watch(self, device: torch.device, on_leave: Callable[[], None]) -> WeightWatch:
         """`on_leave` is a bound method. Keep the result for as long as it is to be called."""
         return WeightWatch(self._references[0], device, on_leave)

@@ -82,9 +82,11 @@ class Residency:
             return
         self._running_group = id(hook.group)
         following = hook.next_group
-        if following is not None and following.stream is not None:
+        if following is None or following.stream is None:
+            return
+        with torch.get_device_module(loader.device).stream(following.stream):
             for other in self._groups.get(following, ()):
-                other.prefetch(following.stream)
+                other.prefetch()
 
     def _living(self) -> Sequence[StackLoader]:
         return [loader for reference in self._loaders if (loader := reference()) is not None]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from loragraft.deltas import Delta, LowRank, Term
-from loragraft.routes import graph_fetch
+from loragraft.routes.graph_fetch import StackFetcher
 from loragraft.routes.host_stack import HostStack
 from loragraft.routes.placement import Placement, WeightWatch
 from loragraft.routes.residency import Residency
@@ -142,10 +142,11 @@ class Stack:
         return DeviceStack(up, down, ranks, terms, weights, biases, bias_weights)
 
     def originals(self, loaded: DeviceStack) -> list[tuple[Tensor, Tensor]]:
-        """The factors of what `load` gave that are mere copies, each with the adapter's own tensor."""
-        if loaded.up is None or loaded.down is None or self.low_rank[0].rank != self.rank:
-            return []
-        return [(loaded.up, self.low_rank[0].up), (loaded.down, self.low_rank[0].down)]
+        """The tensors of what `load` gave that are mere copies, each with the adapter's own."""
+        terms = list(zip(loaded.terms, self.others, strict=True))
+        if loaded.up is not None and loaded.down is not None and self.low_rank[0].rank == self.rank:
+            terms.append((LowRank(loaded.up, loaded.down), self.low_rank[0]))
+        return [pair for copied, own in terms for pair in zip(copied.tensors, own.tensors, strict=True)]
 
 
 def _joined(factors: list[Tensor], dim: int, rank: int, device: torch.device, dtype: torch.dtype) -> Tensor | None:
@@ -185,20 +186,17 @@ class StackLoader:
         self._on_host: HostStack | None = None
         self._prefetched: tuple[list[Tensor], torch.Event] | None = None
         self._watch: WeightWatch | None = None
-        self._outline: DeviceStack | None = None
-        self._handle: Tensor | None = None  # once the stack comes and goes, a compiled graph fetches it by this
+        self._fetcher: StackFetcher | None = None
         if stack.residence is None:
-            self._kept = self._prepared(stack.load(self.device, dtype))
+            self._kept = self._loaded()
         else:
             stack.residence.request.add(self)
 
     def on(self, device: torch.device, dtype: torch.dtype) -> DeviceStack:
         """The stack for this call. Don't keep it."""
-        if self._handle is not None and torch.compiler.is_compiling():
-            assert self._outline is not None
-            kept: DeviceStack | None = graph_fetch.fetch(self._handle, self._outline, self.device, self.dtype)
-        else:
-            kept = self._kept
+        if self._fetcher is not None and torch.compiler.is_compiling():
+            return self._fetcher.fetch(device, dtype)
+        kept = self._kept
         if kept is not None:
             if device == self.device and dtype == self.dtype:
                 return kept
@@ -209,22 +207,20 @@ class StackLoader:
     def settle(self) -> None:
         """As the request goes on: load the stack if its layer is on the device. If not, make sure that it can be."""
         self.release()
-        self._handle = None
-        if not self._try_to_keep():
-            self._handle = graph_fetch.handle_of(self)
-            if self._outline is None:
-                self._prepared(self._stack.load(self.device, self.dtype))
+        if self._try_to_keep():
+            self._fetcher = None
+        elif self._fetcher is None:
+            self._fetcher = StackFetcher(self, self._loaded())
 
     def release(self) -> None:
         self._kept = self._prefetched = self._watch = None
 
-    def prefetch(self, stream: torch.Stream) -> None:
-        """Start the next call's copy on the stream that is bringing the layer's weights."""
+    def prefetch(self) -> None:
+        """Start the next call's copy on the current stream, which is the one that is bringing the layer's weights."""
         residence = self._stack.residence
-        if residence is None or self._on_host is None or self._prefetched is not None:
+        if residence is None or self._on_host is None or self._prefetched is not None or self.device.type == "cpu":
             return
-        with torch.get_device_module(self.device).stream(stream):
-            self._prefetched = self._on_host.copied(), stream.record_event()
+        self._prefetched = self._on_host.copied(), _current_stream(self.device).record_event()
         self._watch = residence.layer.watch(self.device, self.release)  # a step cache may skip the call
 
     def __deepcopy__(self, memo: dict[int, Any]) -> StackLoader:
@@ -236,10 +232,12 @@ class StackLoader:
     def _arrive(self, device: torch.device, dtype: torch.dtype) -> DeviceStack:
         if device != self.device or dtype != self.dtype:
             self.release()
-            self.device, self.dtype, self._on_host = device, dtype, None
+            self._on_host = None
+            self._fetcher = self._fetcher if dtype == self.dtype else None
+            self.device, self.dtype = device, dtype
         residence = self._stack.residence
         if residence is None:
-            self._kept = self._prepared(self._stack.load(device, dtype))
+            self._kept = self._loaded()
         elif not self._try_to_keep():
             return self._copy_for_call(residence)
         assert self._kept is not None
@@ -256,7 +254,7 @@ class StackLoader:
         if not request.take_room(self.device, size, layer.is_offloaded(self.device)):
             return False
         try:
-            self._kept = self._prepared(self._stack.load(self.device, self.dtype))
+            self._kept = self._loaded()
         except torch.OutOfMemoryError:
             request.note_lack_of_room(self.device)
             return False
@@ -265,8 +263,8 @@ class StackLoader:
 
     def _on_weights_leaving(self) -> None:
         assert self._stack.residence is not None
-        if self._handle is None:
-            self._handle = graph_fetch.handle_of(self)
+        if self._fetcher is None and self._kept is not None:
+            self._fetcher = StackFetcher(self, self._kept)
         self.release()
         self._stack.residence.request.note_departure(self.device)
 
@@ -277,24 +275,30 @@ class StackLoader:
         if self._on_host is None:
             loaded = self._stack.load(self.device, self.dtype)
             prepared = self._prepared(loaded)
-            pinned = hook is not None and not hook.group.low_cpu_mem_usage
-            self._on_host = HostStack(prepared, self._stack.originals(loaded), pinned)
+            self._fetcher = self._fetcher or StackFetcher(self, prepared)
+            self._on_host = HostStack(prepared, self._stack.originals(loaded), residence.layer.is_pinned())
             return prepared
         if self._prefetched is None:
             buffers = self._on_host.copied()
         else:
             buffers, arrival = self._prefetched
             self.release()
-            stream = torch.get_device_module(self.device).current_stream(self.device)
+            stream = _current_stream(self.device)
             stream.wait_event(arrival)
             for buffer in buffers:
                 buffer.record_stream(stream)  # or the next prefetch could write over it while it is being read
-        assert self._outline is not None
-        return self._outline.with_tensors(self._on_host.tensors(buffers))
+        assert self._fetcher is not None
+        return self._fetcher.outline.with_tensors(self._on_host.tensors(buffers))
+
+    def _loaded(self) -> DeviceStack:
+        return self._prepared(self._stack.load(self.device, self.dtype))
 
     def _prepared(self, loaded: DeviceStack) -> DeviceStack:
-        """The caller's modes are set aside: a load within a forward must give the bits of one outside."""
-        with torch.inference_mode(False), no_autocast():
-            prepared = loaded if self._prepare is None else self._prepare(loaded)
-            self._outline = graph_fetch.outline_of(prepared)
-        return prepared
+        if self._prepare is None:
+            return loaded
+        with torch.inference_mode(False), no_autocast():  # a load within a forward must give the bits of one outside
+            return self._prepare(loaded)
+
+
+def _current_stream(device: torch.device) -> torch.Stream:
+    return torch.get_device_module(device).current_stream(device)

@@ -8,12 +8,15 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from loragraft.routes import offload
+
+_CHANGED_VALUES = "_loragraft_changed_values"
 
 
 class OffloadedParameters:
@@ -34,9 +37,12 @@ class OffloadedParameters:
         parameter = self.module._parameters.get(name)
         if parameter is None:
             return None
-        if any(_is_on_disk(group, parameter) for group in self._groups):
-            with offload.resident(self._lineage):
-                return parameter.data.cpu()  # the offloader's stream will reuse this memory
+        for group in self._groups:
+            if parameter in _changed_values(group):
+                return _changed_values(group)[parameter]
+            if _is_on_disk(group, parameter):
+                with offload.resident(self._lineage):
+                    return parameter.data.cpu()  # the offloader's stream will reuse this memory
         return self._hooks[0].weights_map[name] if self._hooks and parameter.is_meta else parameter.data
 
     def in_place_target(self, name: str) -> Tensor | None:
@@ -48,7 +54,6 @@ class OffloadedParameters:
         """Give a parameter new values, where its old ones rest. It stays the object that offloaders know."""
         parameter = self.module._parameters[name]
         values = values.to(parameter.dtype).contiguous()
-        home = parameter.device
         for hook in self._hooks:
             # Accelerate's map is shared by all layers and may be on disk, so new values go in a dict in front of it.
             if not isinstance(hook.weights_map, ChainMap):
@@ -59,10 +64,9 @@ class OffloadedParameters:
             if cpu_copy is not None:
                 values = _pinned(values) if cpu_copy.is_pinned() else values.cpu()
                 group.cpu_param_dict[parameter] = values
-            if _is_on_disk(group, parameter):  # the file is written only once, so from now on this stays in memory
-                _take_off_disk(group, parameter)
-                home = torch.device(group.onload_device)
-        parameter.data = _pinned(values) if parameter.is_cpu and parameter.is_pinned() else values.to(home)
+            if _is_on_disk(group, parameter):
+                _rest_in_memory(group, parameter, values.cpu())
+        parameter.data = _pinned(values) if parameter.is_cpu and parameter.is_pinned() else values.to(parameter.device)
 
     def add(self, name: str, sibling: str) -> None:
         """Make an empty parameter that is offloaded as `sibling` is."""
@@ -75,8 +79,8 @@ class OffloadedParameters:
                 group.parameters.append(parameter)
             if template in group.cpu_param_dict:
                 group.cpu_param_dict[parameter] = group.cpu_param_dict[template]
-            if group.offload_to_disk_path is not None:
-                parameter.data = parameter.data.to(group.onload_device)
+            if _is_on_disk(group, template):
+                group.tensor_to_key[parameter] = None  # so that it leaves the device with the others
         setattr(self.module, name, parameter)
 
     def drop(self, name: str) -> None:
@@ -88,15 +92,29 @@ class OffloadedParameters:
             group.parameters[:] = [each for each in group.parameters if each is not parameter]
             group.cpu_param_dict.pop(parameter, None)
             if _is_on_disk(group, parameter):
-                _take_off_disk(group, parameter)
+                group.key_to_tensor.pop(group.tensor_to_key.pop(parameter), None)
+                _changed_values(group).pop(parameter, None)
 
 
 def _is_on_disk(group: Any, parameter: object) -> bool:
     return parameter in getattr(group, "tensor_to_key", ())
 
 
-def _take_off_disk(group: Any, parameter: object) -> None:
-    del group.key_to_tensor[group.tensor_to_key.pop(parameter)]
+def _changed_values(group: Any) -> dict[Tensor, Tensor]:
+    return vars(group).get(_CHANGED_VALUES, {})
+
+
+def _rest_in_memory(group: Any, parameter: Tensor, values: Tensor) -> None:
+    """A group's file is written only once, so a changed parameter rests in RAM, and is loaded after the file."""
+    group.key_to_tensor.pop(group.tensor_to_key[parameter], None)
+    vars(group).setdefault(_CHANGED_VALUES, {})[parameter] = values
+    group.onload_ = partial(_onload_with_changes, group)
+
+
+def _onload_with_changes(group: Any) -> None:
+    type(group).onload_(group)
+    for parameter, values in _changed_values(group).items():
+        parameter.data = values.to(group.onload_device)
 
 
 def _pinned(values: Tensor) -> Tensor:

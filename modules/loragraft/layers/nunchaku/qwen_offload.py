@@ -19,8 +19,10 @@ from torch.func import functional_call
 
 from loragraft.layers.nunchaku.base_tensors import forget_fold
 from loragraft.routes.base import Mount
+from loragraft.routes.branch import LinearBranch
 from loragraft.routes.intercept import Interceptor, Stage, intercept, interceptors, release
 from loragraft.routes.layer import Layer, Location
+from loragraft.routes.offload import nunchaku_manager
 
 _ACTIVE_MOUNTS = "_loragraft_offload_mounts"
 
@@ -36,7 +38,7 @@ def qwen_offload_layers(root: nn.Module, top: Location, layers: list[Layer]) -> 
 
 def qwen_offload_device(root: nn.Module) -> torch.device | None:
     """Where the model runs under this offload, or None if it is off."""
-    return getattr(vars(root).get("offload_manager"), "device", None)
+    return getattr(nunchaku_manager(root), "device", None)
 
 
 class _RunRealBlocks(Interceptor):
@@ -58,7 +60,16 @@ class _RunRealBlocks(Interceptor):
 def _load_block(manager: Any, index: int, *args: Any, **kwargs: Any) -> None:
     if manager.num_blocks_on_gpu <= index < len(manager.blocks):
         _match_shapes(manager.buffer_blocks[index % 2], manager.blocks[index])
+        _prefetch_branches(manager.blocks[index])
     type(manager).load_block(manager, index, *args, **kwargs)
+
+
+def _prefetch_branches(block: nn.Module) -> None:
+    """The manager loads a block while the one before it runs, with its own stream as the current one."""
+    for module in block.modules():
+        for interceptor in interceptors(module):
+            if isinstance(interceptor, LinearBranch):
+                interceptor.loader.prefetch()
 
 
 def _get_block(manager: Any, index: int | None = None) -> Callable[..., Any]:
