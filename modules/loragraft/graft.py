@@ -19,8 +19,9 @@ from loragraft.calibration import Calibration, Calibrator, Status
 from loragraft.host import Host, is_text_encoder
 from loragraft.hosting.mounting import MountedRequest
 from loragraft.hosting.plan import RequestPlan, plan_request
-from loragraft.hosting.prepare import AdapterCache, PreparedAdapter, prepare_from_header
 from loragraft.hosting.reach import RunWatch
+
+from loragraft.hosting.prepare import AdapterCache, PreparedAdapter, compresses_as_released, prepare_from_header
 from loragraft.hosting.request import RequestedAdapter, parse, unmatched
 from loragraft.hosting.sharing import Neighbour, discover_base, sharing_warnings
 from loragraft.layers.discovery import Model
@@ -77,6 +78,8 @@ class Graft:
         self.model = self._discover(roots)
         self._register(roots)
         self.calibrator = Calibrator(self.model, settings)
+        if settings.accelerate:
+            self.apply({})
 
     @property
     def settings(self) -> Settings:
@@ -195,8 +198,8 @@ class Graft:
     ) -> PreparedRequest:
         pairs = list(zip(entries, adapters, strict=True))
         strengths = [strength for entry, adapter in pairs for strength in entry.strengths(adapter.names)]
-        plan = plan_request(entries, adapters, strengths, self._settings, calibration, self._mounted.plan)
-        warnings = [warning for entry, adapter in pairs for warning in self._warnings(entry, adapter)]
+        plan = plan_request(self.model, entries, adapters, strengths, self._settings, calibration, self._mounted.plan)
+        warnings = [warning for entry, adapter in pairs for warning in self._warnings(entry, adapter, plan)]
         return PreparedRequest(self.model, entries, strengths, plan, warnings)
 
     def _mount(self, prepared: PreparedRequest) -> Report:
@@ -244,8 +247,10 @@ class Graft:
         self._swap(MountedRequest(RequestPlan(), host=self._host), (), ())
         self._cache = AdapterCache()
 
-    def _warnings(self, entry: RequestedAdapter, prepared: PreparedAdapter) -> list[str]:
+    def _warnings(self, entry: RequestedAdapter, prepared: PreparedAdapter, plan: RequestPlan) -> list[str]:
         warnings = list(prepared.warnings)
+        if entry.label in plan.shortfalls:
+            warnings.append(plan.shortfalls[entry.label])
         if prepared.skipped:
             key, reason = prepared.skipped[0]
             warnings.append(f"{len(prepared.skipped)} keys are not used, such as {key!r}: {reason}")
@@ -346,6 +351,14 @@ class ShellGraft(Graft):
         """Warnings of mounted layers that the model has passed by. Ask after a generation, before the next request."""
         with self._lock:
             return self._watch.warnings()
+
+    def compresses_as_released(self, request: Mapping[Any, float | Use], settings: Settings) -> bool:
+        """For the parameters of a compressed image that has no `keep`: whether `settings` compress as it was made.
+
+        It reads headers only. Such an image was made as with `keep=0`, but slow terms were compressed on any layer.
+        """
+        with self._working():
+            return all(compresses_as_released(entry, self.model, settings) for entry in parse(request))
 
     def text_encoder_state(self) -> object:
         """For a cache of prompts: equal while the text encoders' adapters are the same, and None without any."""

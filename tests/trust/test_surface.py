@@ -17,7 +17,8 @@ from loragraft.report import AdapterReport, LayerReport, Report, Skipped
 
 SIGNATURES = {
     loragraft.attach: "(model, settings=None)",
-    loragraft.Settings: "(mode='auto', route='auto', rank=256, calibration='covariance', capture=True, data_dir=None)",
+    loragraft.Settings: "(mode='auto', route='auto', rank=256, calibration='covariance', capture=True, data_dir=None, "
+    "keep=0.95, accelerate=False)",
     loragraft.Use: "(strength=1.0, text_encoder=None, blocks=None, component=None, max_rank=None)",
     Graft.apply: "(self, request)",
     Graft.inspect: "(self, path, use=1.0)",
@@ -35,7 +36,7 @@ MODEL = "--model --quantize --device --dtype --offload --data-dir"
 FLAGS = {
     "demo": "--out",
     "generate": "--lora-dir --out --seed --steps --width --height --guidance "
-    f"--mode --route --rank --calibration {MODEL}",
+    f"--mode --route --rank --calibration --keep --accelerate {MODEL}",
     "inspect": "--model --json",
     "calibrate": f"--prompts --count --steps --size --seed --calibration --add --merge {MODEL}",
     "export": f"--out --overwrite --rank --calibration --component {MODEL}",

@@ -52,11 +52,19 @@ def hosting_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--route", choices=ROUTES, default=Settings.route, help="how an adapter reaches a layer")
     group.add_argument("--rank", type=int, default=Settings.rank, help="of a compressed adapter (default: %(default)s)")
     group.add_argument("--calibration", choices=CALIBRATIONS, default=Settings.calibration, help="weights compression")
+    group.add_argument(
+        "--keep",
+        type=float,
+        default=Settings.keep,
+        metavar="SHARE",
+        help="of a layer's change, the least that --mode auto may compress it to (default: %(default)s)",
+    )
+    group.add_argument("--accelerate", action="store_true", help="use the decoding kernels without an adapter too")
 
 
 def settings(args: argparse.Namespace, **overrides: Any) -> Settings:
     """From whichever of the options the command has."""
-    names = ("mode", "route", "rank", "calibration", "data_dir")
+    names = ("mode", "route", "rank", "calibration", "data_dir", "keep", "accelerate")
     return Settings(**{name: getattr(args, name) for name in names if hasattr(args, name)} | overrides)
 
 

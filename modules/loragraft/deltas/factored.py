@@ -120,6 +120,11 @@ class Hadamard(Term):
         return min(self.first.rank * self.second.rank * sum(self.shape), self.shape[0] * self.shape[1])
 
     def product(self, x: Tensor) -> Tensor:
+        a, b = self.first, self.second
+        if x.numel() // x.shape[-1] < min(a.rank, b.rank):
+            # (U₁D₁ ⊙ U₂D₂) x = diag(U₁ · D₁ diag(x) D₂ᵀ · U₂ᵀ): for a few rows, far less than pairing all ranks.
+            core = functional.linear(a.down.to(x.dtype) * x.unsqueeze(-2), b.down.to(x.dtype))
+            return (torch.matmul(a.up.to(x.dtype), core) * b.up.to(x.dtype)).sum(-1)
         if self.flops < self.shape[0] * self.shape[1]:
             return self._expanded(x.dtype).product(x)
         return functional.linear(x, self.matrix(x.dtype))

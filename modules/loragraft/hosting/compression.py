@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -11,8 +12,9 @@ from torch import Tensor
 from loragraft.calibration import Calibration, weighting_for
 from loragraft.deltas import LowRank, Term, Weighting
 from loragraft.deltas.packed import PackedLowRank
-from loragraft.hosting.planner import Planner, meta_factors
+from loragraft.hosting.planner import Fidelity, Planner, meta_factors
 from loragraft.routes.layer import Layer
+from loragraft.routes.stack import padded_rank
 from loragraft.settings import Settings
 from loragraft.solver import Problem, Solution, solve_stream
 
@@ -29,6 +31,7 @@ class CompressionJob:
     weight: gives the base weight that relative terms refer to.
     prefers: whether the layer's usual route carries a term, such as 8-bit factors.
     index: the caller's number for the job, which comes back with the result.
+    fidelity: what the result must keep, and what happens if it doesn't; None if any result will do.
     """
 
     layer: Layer
@@ -38,6 +41,7 @@ class CompressionJob:
     rank: int
     prefers: Callable[[Term], bool]
     index: int
+    fidelity: Fidelity | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,27 +58,56 @@ class Compressed:
 class _PendingJob:
     """What `compress` keeps of a job while the solver has it. The job itself would keep the dense weight alive.
 
+    terms: the job's, as they came. problem: what the solver was given for them.
     share: the energy of the terms to compress, over that of the adapter's whole change.
+    raised: whether this is the second try, at the highest rank that `fidelity` allows.
     """
 
     index: int
     rank: int
-    weighting: Weighting | None
+    fidelity: Fidelity | None
+    terms: tuple[Term, ...]
+    problem: Problem
     share: float
+    raised: bool = False
 
 
 def compress(
     jobs: Iterable[CompressionJob], calibration: Calibration | None, settings: Settings
 ) -> Iterator[tuple[int, Compressed]]:
     """Each job's index with its result, in any order. Jobs are read only as the solver has room for them."""
-    problems = (_problem_for(job, calibration, settings) for job in jobs)
-    for pending, solution in solve_stream(problems):
-        yield pending.index, _result_of(pending, solution)
+    first_tries = (_first_try(job, calibration, settings) for job in jobs)
+    second_tries: deque[_PendingJob] = deque()
+    while True:
+        for pending, solution in solve_stream(_problems(first_tries, second_tries)):
+            result, fidelity = _result_of(pending, solution), pending.fidelity
+            if fidelity is None or pending.raised or result.retained >= fidelity.keep:
+                yield pending.index, result
+            elif fidelity.can_stay_exact:
+                yield pending.index, Compressed(pending.terms, True, 1.0, None)
+            elif fidelity.max_rank > pending.problem.rank:
+                problem = replace(pending.problem, rank=fidelity.max_rank)
+                second_tries.append(replace(pending, problem=problem, raised=True))
+            else:
+                yield pending.index, result
+            del pending, solution  # or a dense change would stay alive while the next is made
+        if not second_tries:  # those from the solver's last batches came too late for its stream
+            return
 
 
-def _problem_for(
-    job: CompressionJob, calibration: Calibration | None, settings: Settings
-) -> tuple[_PendingJob, Problem]:
+def _problems(
+    first_tries: Iterator[_PendingJob], second_tries: deque[_PendingJob]
+) -> Iterator[tuple[_PendingJob, Problem]]:
+    """Second tries go first, so that their dense terms don't pile up."""
+    while True:
+        pending = second_tries.popleft() if second_tries else next(first_tries, None)
+        if pending is None:
+            return
+        yield pending, pending.problem
+        del pending
+
+
+def _first_try(job: CompressionJob, calibration: Calibration | None, settings: Settings) -> _PendingJob:
     """The problem's rank is above the job's if the factors are to be packed into 8 bits."""
     terms = tuple(term.bind(job.weight) for term in job.terms)
     # The weighting stays on the CPU: the solver moves it, and falls back to the CPU if memory runs out.
@@ -82,7 +115,8 @@ def _problem_for(
     packs = weighting is not None and weighting.basis is not None and can_pack(job, settings)
     rank = max(job.rank, PackedLowRank.rank_within(job.rank, terms[0].shape)) if packs else job.rank
     share = _energy_share(terms, [term.bind(job.weight) for term in job.kept], weighting) if job.kept else 1.0
-    return _PendingJob(job.index, job.rank, weighting, share), Problem(terms, weighting, rank, job.layer.device)
+    problem = Problem(terms, weighting, rank, job.layer.device)
+    return _PendingJob(job.index, job.rank, job.fidelity, job.terms, problem, share)
 
 
 def can_pack(job: CompressionJob, settings: Settings) -> bool:
@@ -104,15 +138,33 @@ def _meta_packed_factors(shape: tuple[int, int], rank: int) -> PackedLowRank:
 
 
 def _result_of(pending: _PendingJob, solution: Solution) -> Compressed:
-    weighting = pending.weighting
+    weighting = pending.problem.weighting
     term: Term = solution.factors
     exact, retained = solution.exact, solution.retained
-    if solution.factors.rank > pending.rank:
+    if pending.raised and pending.fidelity is not None:
+        needed = 1 - (1 - pending.fidelity.keep) / pending.share
+        term, retained = _strongest(solution, needed, weighting)
+        exact = exact and term is solution.factors
+    elif solution.factors.rank > pending.rank:
         term, retained = _pack_or_truncate(solution, pending.rank, weighting)
         exact = False
     if pending.share != 1:
         retained = max(0.0, 1 - (1 - retained) * pending.share)
     return Compressed((term,), exact, retained, None if weighting is None else weighting.source)
+
+
+def _strongest(solution: Solution, needed: float, weighting: Weighting | None) -> tuple[LowRank, float]:
+    """The fewest of a solution's ranks that retain `needed`, with those that a stack would pad anyway."""
+    factors = solution.factors
+    if solution.retained <= needed:
+        return factors, solution.retained
+    energies = _weighted(factors.down.float(), weighting).square().sum(1)  # `up` is orthonormal
+    energies, order = energies.sort(descending=True, stable=True)
+    retained = energies.cumsum(0) * (solution.retained / energies.sum())
+    rank = padded_rank(int((retained < needed).sum()) + 1)
+    if rank >= factors.rank:
+        return factors, solution.retained
+    return LowRank(factors.up[:, order[:rank]], factors.down[order[:rank]]), float(retained[rank - 1])
 
 
 def _pack_or_truncate(solution: Solution, rank: int, weighting: Weighting | None) -> tuple[Term, float]:

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import torch
 
 from loragraft.calibration import Calibration
-from loragraft.deltas import Delta, LowRank
+from loragraft.deltas import Delta, Dense, LowRank
 from loragraft.errors import AdapterError
 from loragraft.hosting.compression import CompressionJob, compress
 from loragraft.hosting.planner import Planner
 from loragraft.hosting.prepare import PreparedAdapter, WeightChange, weighting_key
 from loragraft.hosting.request import RequestedAdapter
+from loragraft.layers.discovery import Model
 from loragraft.report import LayerReport
 from loragraft.routes.base import Route
 from loragraft.routes.layer import Layer
@@ -43,6 +47,7 @@ class RequestPlan:
 
     key: equal for requests that differ only in strengths, with the same ones at 0. Such requests share one plan.
     layer_reports: each with the index of its strength.
+    shortfalls: by adapter, the warning that some of its layers keep less than `Settings.keep`.
     """
 
     key: object = None
@@ -50,9 +55,11 @@ class RequestPlan:
     layers: Sequence[LayerPlan] = ()
     layer_reports: Sequence[tuple[LayerReport, int]] = ()
     calibration: Calibration | None = None
+    shortfalls: Mapping[str, str] = field(default_factory=dict)
 
 
 def plan_request(
+    model: Model,
     entries: Sequence[RequestedAdapter],
     adapters: Sequence[PreparedAdapter],
     strengths: Sequence[float],
@@ -65,7 +72,8 @@ def plan_request(
     The solver runs here only where a stack overfills a layer that can only fold, and does so for every new plan.
     """
     labels = [entry.label for entry in entries]
-    key = labels, adapters, list(map(bool, strengths)), weighting_key(calibration, settings)
+    accelerated = (model, model.placement()) if settings.accelerate else None
+    key = labels, adapters, list(map(bool, strengths)), weighting_key(calibration, settings), accelerated
     if previous is not None and key == previous.key:
         return previous
     changes = [(label, change) for label, adapter in zip(labels, adapters, strict=True) for change in adapter.changes]
@@ -74,7 +82,40 @@ def plan_request(
         if strengths[index]:  # a change at strength 0 is left out, so that it gives the base output bit for bit
             stacks.setdefault(change.layer, []).append(StackedChange(label, index, change))
     layers = [_plan_layer(layer, stack, settings, calibration) for layer, stack in stacks.items()]
-    return RequestPlan(key, adapters, layers, _layer_reports(layers), calibration)
+    accelerators = list(_accelerators(model, layers, settings)) if settings.accelerate else []
+    reports, shortfalls = _layer_reports(layers), _shortfalls(layers, settings)
+    return RequestPlan(key, adapters, layers + accelerators, reports, calibration, shortfalls)
+
+
+def _accelerators(model: Model, plans: Sequence[LayerPlan], settings: Settings) -> Iterator[LayerPlan]:
+    """An empty stack for each layer whose own forward would run, where a route is faster than that."""
+    replaced = {plan.layer for plan in plans if not plan.route.calls_forward}
+    for layer in model.layers:
+        route = None if layer in replaced else Planner(layer, settings).accelerator()
+        if route is not None:
+            yield LayerPlan(layer, route, (), ())
+
+
+def _shortfalls(plans: Sequence[LayerPlan], settings: Settings) -> dict[str, str]:
+    short: dict[str, list[WeightChange]] = {}
+    for plan in plans:
+        below = [each for each in plan.stack if each.change.retained < settings.keep]
+        if below and Planner(plan.layer, settings).follows_keep:
+            for each in below:
+                short.setdefault(each.adapter, []).append(each.change)
+    return {adapter: _shortfall(changes, settings) for adapter, changes in short.items()}
+
+
+def _shortfall(changes: Sequence[WeightChange], settings: Settings) -> str:
+    worst = min(changes, key=lambda change: change.retained)
+    if Planner(worst.layer, settings).carries(Dense(torch.empty(worst.layer.size, device="meta"))):
+        cause = 'the dense diffs are too large to hold; raise the rank, or use mode="exact"'
+    else:
+        cause = "they can only fold, and the rank is limited by their kernel, the card's memory or max_rank"
+    return (
+        f"{len(changes)} layers keep less than {100 * settings.keep:g}% of their change, down to "
+        f"{math.floor(100 * worst.retained)}% at rank {worst.rank()} in {worst.name}: {cause}"
+    )
 
 
 def _plan_layer(

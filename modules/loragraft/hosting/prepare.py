@@ -13,13 +13,14 @@ import torch
 from torch import Tensor
 
 from loragraft.adapters import resolve
+from loragraft.adapters.adapter import Adapter
 from loragraft.calibration import Calibration
 from loragraft.deltas import Delta, Dense, Index, Relative, Site, Term
 from loragraft.deltas.axis import take
 from loragraft.errors import AdapterError
 from loragraft.hosting import widening
 from loragraft.hosting.compression import Compressed, CompressionJob, compress
-from loragraft.hosting.planner import Planner, meta_factors
+from loragraft.hosting.planner import FileBudget, Planner, is_full, meta_factors
 from loragraft.hosting.request import Name, RequestedAdapter
 from loragraft.layers.discovery import LayerSite, Model
 from loragraft.report import FileOutcome
@@ -121,7 +122,7 @@ class AdapterCache:
     def _get_or_prepare(
         self, entry: RequestedAdapter, model: Model, settings: Settings, calibration: Calibration | None
     ) -> PreparedAdapter:
-        planned_for = settings.mode, settings.route, settings.rank, model.placement()
+        planned_for = settings.mode, settings.route, settings.rank, settings.keep, model.placement()
         key = entry.stamp(), entry.use.component, entry.use.max_rank, planned_for
         weighting = weighting_key(calibration, settings)
         if key in self._entries:
@@ -155,7 +156,7 @@ def prepare_adapter(
     adapter = resolve(entry.path, model.components, entry.use.component)
     changes: list[WeightChange] = []
     solved = False
-    jobs = _cut_to_layers(adapter.deltas(entry.use.max_rank), entry, model, settings, changes)
+    jobs = _cut_to_layers(adapter, adapter.deltas(entry.use.max_rank), entry, model, settings, changes)
     try:
         for index, result in compress(jobs, calibration, settings):
             changes[index], solved = changes[index].with_result(result), True
@@ -169,17 +170,35 @@ def prepare_adapter(
 
 
 def prepare_from_header(entry: RequestedAdapter, model: Model, settings: Settings) -> PreparedAdapter:
-    """What `prepare_adapter` would make, without values. What a compression retains is not known: NaN."""
+    """What `prepare_adapter` would make, without values. Whatever goes to the solver retains NaN."""
     adapter = resolve(entry.path, model.components, entry.use.component)
     changes: list[WeightChange] = []
-    for job in _cut_to_layers(adapter.outline(), entry, model, settings, changes):
+    for job in _cut_to_layers(adapter, adapter.outline(), entry, model, settings, changes):
         shape = job.terms[0].shape
         factors = meta_factors(shape, min(job.rank, *shape))
         changes[job.index] = changes[job.index].with_result(Compressed((factors,), False, math.nan, None))
     return PreparedAdapter(changes, list(adapter.skipped), list(adapter.warnings), False, 0.0)
 
 
+def compresses_as_released(entry: RequestedAdapter, model: Model, settings: Settings) -> bool:
+    """False if a layer may get other terms than from the version before `keep`, which compressed whatever was slow."""
+    if settings.mode != "auto":
+        return True
+    adapter = resolve(entry.path, model.components, entry.use.component)
+    changes: list[WeightChange] = []
+    jobs = list(_cut_to_layers(adapter, adapter.outline(), entry, model, settings, changes))
+    held = [term for change in changes for term in change.delta.terms if is_full(term)]
+    rank = _rank_for(entry, settings)
+    compressible = [term for term in held if term.max_rank > rank and term.flops > rank * sum(term.shape)]
+    return not compressible and all(job.fidelity is None for job in jobs)
+
+
+def _rank_for(entry: RequestedAdapter, settings: Settings) -> int:
+    return min(settings.rank, entry.use.max_rank or settings.rank)
+
+
 def _cut_to_layers(
+    adapter: Adapter,
     deltas: Iterable[tuple[Site, Delta]],
     entry: RequestedAdapter,
     model: Model,
@@ -187,7 +206,8 @@ def _cut_to_layers(
     changes: list[WeightChange],
 ) -> Iterator[CompressionJob]:
     """Append each change with its exact terms, and yield a job for the others."""
-    rank = min(settings.rank, entry.use.max_rank or settings.rank)
+    rank = _rank_for(entry, settings)
+    budget = FileBudget(adapter.outline, entry.use.max_rank)
     for site, whole in deltas:
         whole, extra = widening.split(whole, site, model, entry.label)
         meta = _is_meta(whole)
@@ -198,22 +218,23 @@ def _cut_to_layers(
             delta = whole if part.cut is None else whole.select(part.span, part.cols, base)
             weight = _weight_part(base, part)
             planner = Planner(layer, settings, part.rows)
-            kept, rest = _split_exact(delta.terms, planner, weight, rank, f"{entry.label}: {layer.key}")
+            kept, rest = _split_exact(delta.terms, planner, budget, weight, rank, f"{entry.label}: {layer.key}")
             bias = None if (index and part.cols) or delta.bias is None else _on_cpu(delta.bias)
             exact = Delta(_for_cache(kept, layer), bias)
             changes.append(WeightChange(site.name, layer, part.rows, exact, _for_cache(extra, layer)))
             if rest:
-                yield CompressionJob(layer, tuple(rest), tuple(kept), weight, rank, planner.prefers, len(changes) - 1)
+                fidelity, place = planner.fidelity(rest, rank, budget), len(changes) - 1
+                yield CompressionJob(layer, tuple(rest), tuple(kept), weight, rank, planner.prefers, place, fidelity)
 
 
 def _split_exact(
-    terms: Sequence[Term], planner: Planner, weight: Callable[[], Tensor], rank: int, where: str
+    terms: Sequence[Term], planner: Planner, budget: FileBudget, weight: Callable[[], Tensor], rank: int, where: str
 ) -> tuple[list[Term], list[Term]]:
     """The terms to host exactly, in a form that the layer can carry, and those to compress."""
     kept: list[Term] = []
     rest: list[Term] = []
     for term in terms:
-        (kept if planner.keeps(term, rank) else rest).append(term)
+        (kept if planner.keeps(term, rank, budget) else rest).append(term)
     if planner.mode == "exact":
         return kept + [_exact_form(term.bind(weight), planner, where) for term in rest], []
     if rest and sum(term.max_rank for term in rest) <= rank:

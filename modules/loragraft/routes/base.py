@@ -48,6 +48,8 @@ class Route(ABC):
     name: str
     in_reserve = False
     """True if it is used only when asked for, in exact mode, or when no other route can carry the stack."""
+    calls_forward = False
+    """True if the layer's own forward still runs within it, so that a route that speeds that up is of use."""
 
     @abstractmethod
     def cost(self, layer: Layer, terms: Sequence[Term]) -> float | None:
@@ -63,6 +65,10 @@ class Route(ABC):
     def label(self, layer: Layer, terms: Sequence[Term]) -> str:
         """What the report calls it when it carries these terms."""
         return self.name
+
+    def speeds_up(self, layer: Layer) -> bool:
+        """Whether it beats the layer's own forward with an empty stack, which `Settings.accelerate` then mounts."""
+        return False
 
     def max_rank(self, layer: Layer) -> int | None:
         """The most ranks that it carries in all, if there is a limit."""

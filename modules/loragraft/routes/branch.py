@@ -25,6 +25,7 @@ class Branch(Route):
     """The route that every layer has unless it says otherwise. It needs to know nothing of the layer's codes."""
 
     name = "branch"
+    calls_forward = True
 
     def __init__(self, in_reserve: bool = False) -> None:
         self.in_reserve = in_reserve
@@ -193,7 +194,10 @@ def summed(stack: DeviceStack) -> Tensor:
 
 
 def writable(y: Tensor) -> Tensor:
-    """Some quantized layers return an inference tensor, which can't be changed in place outside inference mode."""
-    if torch.compiler.is_compiling() or not y.is_inference() or torch.is_inference_mode_enabled():
+    """Some quantized layers return an inference tensor, or a view made under `no_grad`.
+
+    Neither can be changed in place outside that mode.
+    """
+    if torch.compiler.is_compiling() or torch.is_inference_mode_enabled():
         return y
-    return y.clone()
+    return y.clone() if y.is_inference() or (torch.is_grad_enabled() and y._base is not None) else y
