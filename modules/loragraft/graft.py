@@ -19,9 +19,8 @@ from loragraft.calibration import Calibration, Calibrator, Status
 from loragraft.host import Host, is_text_encoder
 from loragraft.hosting.mounting import MountedRequest
 from loragraft.hosting.plan import RequestPlan, plan_request
-from loragraft.hosting.reach import RunWatch
-
 from loragraft.hosting.prepare import AdapterCache, PreparedAdapter, compresses_as_released, prepare_from_header
+from loragraft.hosting.reach import RunWatch
 from loragraft.hosting.request import RequestedAdapter, parse, unmatched
 from loragraft.hosting.sharing import Neighbour, discover_base, sharing_warnings
 from loragraft.layers.discovery import Model
@@ -70,7 +69,7 @@ class Graft:
         self._settings = settings
         self._lock = threading.RLock()
         self._cache = AdapterCache()
-        self._mounted = MountedRequest(RequestPlan())
+        self._mounted = MountedRequest(RequestPlan(), host=host)
         self._watch = RunWatch()
         self._sharing: list[str] = []
         self._detached = False
@@ -118,9 +117,18 @@ class Graft:
             yield
 
     def export(
-        self, path: StrPath, overwrite: bool = False, *, rank: int | None = None, progress: Progress | None = None
+        self,
+        path: StrPath,
+        overwrite: bool = False,
+        *,
+        rank: int | None = None,
+        progress: Progress | None = None,
+        reader: str | None = None,
     ) -> Report:
-        """Write the current request as one plain LoRA file. `progress(done, total)` may raise to stop it."""
+        """Write the current request as one plain LoRA file. `progress(done, total)` may raise to stop it.
+
+        `reader` names a program that needs a spelling of its own: "sdnext".
+        """
         from loragraft.convert.export import export
 
         with self._working():
@@ -135,6 +143,7 @@ class Graft:
                 overwrite=overwrite,
                 rank=rank,
                 progress=progress,
+                reader=reader,
             )
 
     def restore(
@@ -146,6 +155,7 @@ class Graft:
         ranks: Mapping[str, int] | None = None,
         overwrite: bool = False,
         progress: Progress | None = None,
+        reader: str | None = None,
     ) -> Report:
         """Write a LoRA that undoes quantization error against `reference`, the float model or its checkpoint.
 
@@ -166,6 +176,7 @@ class Graft:
                 ranks=ranks,
                 overwrite=overwrite,
                 progress=progress,
+                reader=reader,
             )
 
     def detach(self) -> None:
@@ -185,12 +196,14 @@ class Graft:
             report.seconds = time.perf_counter() - started
             return report
 
-    def _prepare(self, request: Mapping[Any, float | Use], keep_calibration: bool) -> PreparedRequest:
+    def _prepare(
+        self, request: Mapping[Any, float | Use], keep_calibration: bool, progress: Progress | None = None
+    ) -> PreparedRequest:
         entries = parse(request)
         if not keep_calibration:
             self._check_weights(thoroughly=bool(entries) and not _only_uses_differ(entries, self.request))
         calibration = self._mounted.plan.calibration if keep_calibration else self.calibrator.current()
-        adapters = self._cache.prepare(entries, self.model, self._settings, calibration)
+        adapters = self._cache.prepare(entries, self.model, self._settings, calibration, progress)
         return self._plan(entries, adapters, calibration)
 
     def _plan(
@@ -332,10 +345,13 @@ class ShellGraft(Graft):
     A shell uses the public methods, `adjust`, and these, and nothing else of a graft.
     """
 
-    def prepare(self, request: Mapping[Any, float | Use]) -> PreparedRequest:
-        """The first half of `apply`: read, compress and plan. The model doesn't change."""
+    def prepare(self, request: Mapping[Any, float | Use], progress: Progress | None = None) -> PreparedRequest:
+        """The first half of `apply`: read, compress and plan. The model doesn't change.
+
+        `progress` counts the layers of each file that has to be read, and may raise to stop.
+        """
         with self._working():
-            return self._prepare(request, keep_calibration=False)
+            return self._prepare(request, keep_calibration=False, progress=progress)
 
     def mount(self, prepared: PreparedRequest) -> Report:
         """The second half: replace the request that is on. Nothing is read or solved, so requests can take turns."""

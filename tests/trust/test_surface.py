@@ -23,8 +23,8 @@ SIGNATURES = {
     Graft.apply: "(self, request)",
     Graft.inspect: "(self, path, use=1.0)",
     Graft.calibrating: "(self)",
-    Graft.export: "(self, path, overwrite=False, *, rank=None, progress=None)",
-    Graft.restore: "(self, reference, path, rank=64, *, ranks=None, overwrite=False, progress=None)",
+    Graft.export: "(self, path, overwrite=False, *, rank=None, progress=None, reader=None)",
+    Graft.restore: "(self, reference, path, rank=64, *, ranks=None, overwrite=False, progress=None, reader=None)",
     Graft.detach: "(self)",
 }
 FIELDS = {

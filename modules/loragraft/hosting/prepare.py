@@ -23,7 +23,7 @@ from loragraft.hosting.compression import Compressed, CompressionJob, compress
 from loragraft.hosting.planner import FileBudget, Planner, is_full, meta_factors
 from loragraft.hosting.request import Name, RequestedAdapter
 from loragraft.layers.discovery import LayerSite, Model
-from loragraft.report import FileOutcome
+from loragraft.report import FileOutcome, Progress
 from loragraft.routes.layer import Layer, Part
 from loragraft.settings import Settings
 
@@ -110,17 +110,27 @@ class AdapterCache:
         self._entries: dict[Hashable, tuple[Hashable, PreparedAdapter]] = {}
 
     def prepare(
-        self, entries: Sequence[RequestedAdapter], model: Model, settings: Settings, calibration: Calibration | None
+        self,
+        entries: Sequence[RequestedAdapter],
+        model: Model,
+        settings: Settings,
+        calibration: Calibration | None,
+        progress: Progress | None = None,
     ) -> list[PreparedAdapter]:
         adapters: list[PreparedAdapter] = []
         try:
-            adapters.extend(self._get_or_prepare(entry, model, settings, calibration) for entry in entries)
+            adapters.extend(self._get_or_prepare(entry, model, settings, calibration, progress) for entry in entries)
         finally:
             self._trim(in_use=adapters)
         return adapters
 
     def _get_or_prepare(
-        self, entry: RequestedAdapter, model: Model, settings: Settings, calibration: Calibration | None
+        self,
+        entry: RequestedAdapter,
+        model: Model,
+        settings: Settings,
+        calibration: Calibration | None,
+        progress: Progress | None = None,
     ) -> PreparedAdapter:
         planned_for = settings.mode, settings.route, settings.rank, settings.keep, model.placement()
         key = entry.stamp(), entry.use.component, entry.use.max_rank, planned_for
@@ -130,7 +140,7 @@ class AdapterCache:
             solved_with, adapter = self._entries[key]
             if solved_with == weighting or not adapter.solved:
                 return adapter
-        adapter = prepare_adapter(entry, model, settings, calibration)
+        adapter = prepare_adapter(entry, model, settings, calibration, progress)
         self._entries[key] = weighting, adapter
         return adapter
 
@@ -149,14 +159,21 @@ def weighting_key(calibration: Calibration | None, settings: Settings) -> tuple[
 
 
 def prepare_adapter(
-    entry: RequestedAdapter, model: Model, settings: Settings, calibration: Calibration | None
+    entry: RequestedAdapter,
+    model: Model,
+    settings: Settings,
+    calibration: Calibration | None,
+    progress: Progress | None = None,
 ) -> PreparedAdapter:
     """Read, cut and compress a file in bounded batches, so that a large one never fills the memory."""
     started = time.perf_counter()
     adapter = resolve(entry.path, model.components, entry.use.component)
     changes: list[WeightChange] = []
     solved = False
-    jobs = _cut_to_layers(adapter, adapter.deltas(entry.use.max_rank), entry, model, settings, changes)
+    deltas = adapter.deltas(entry.use.max_rank)
+    if progress is not None:
+        deltas = _counted(deltas, sum(1 for _ in adapter.outline()), progress)
+    jobs = _cut_to_layers(adapter, deltas, entry, model, settings, changes)
     try:
         for index, result in compress(jobs, calibration, settings):
             changes[index], solved = changes[index].with_result(result), True
@@ -167,6 +184,14 @@ def prepare_adapter(
     return PreparedAdapter(
         changes, list(adapter.skipped), list(adapter.warnings), solved, time.perf_counter() - started
     )
+
+
+def _counted(deltas: Iterable[tuple[Site, Delta]], total: int, progress: Progress) -> Iterator[tuple[Site, Delta]]:
+    """`total` may be too high, since layers whose change is all zeros don't come."""
+    for done, each in enumerate(deltas):
+        progress(done, total)
+        yield each
+    progress(total, total)
 
 
 def prepare_from_header(entry: RequestedAdapter, model: Model, settings: Settings) -> PreparedAdapter:
