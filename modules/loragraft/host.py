@@ -98,6 +98,10 @@ class Host:
         It is called whenever another request is mounted, after the last one's are released and before any is loaded.
         """
 
+    def compute_dtype(self, component: str) -> torch.dtype | None:
+        """What a component computes in, for a program whose layers cast their own weights. With None, they tell."""
+        return None
+
     def original(self, module: nn.Module, name: str) -> torch.Tensor | None:
         """A parameter as the checkpoint has it, for a program that patches weights and later restores them.
 

@@ -113,6 +113,20 @@ def test_a_transformers_sides_are_its_thirds():
     assert read("a:1:lbw=NONE").use().text_encoder == 1
 
 
+def test_blocks_under_their_original_names_take_the_same_slots():
+    flux = Blocks.of(["img_in", "single_blocks.0.linear1", "double_blocks.1.img_mlp.0", "double_blocks.0.img_mlp.0"])
+    assert flux.slots == {"double_blocks.0": 1, "double_blocks.1": 2, "single_blocks.0": 3}
+    assert flux.vector("SINGLE", {}) == [1, 0, 0, 1]
+    sdxl = Blocks.of([f"{side}_blocks.{index}.0.conv" for side in ("input", "output") for index in range(9)])
+    assert [sdxl.slots[path] for path in ("input_blocks.0", "middle_block", "output_blocks.0", "out")] == [
+        1,
+        10,
+        11,
+        19,
+    ]
+    assert sdxl.vector(",".join("0" * 12), {}).count(0) == 12
+
+
 def test_a_preset_is_stretched_and_keeps_base():
     blocks = read("a:2:lbw=ramp", presets={"RAMP": [0, *range(25)]}).use().blocks
     assert [blocks[path] for path in ("*", "transformer_blocks.0", "single_transformer_blocks.9")] == [2, 0, 24]

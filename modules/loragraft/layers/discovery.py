@@ -96,7 +96,9 @@ class Model:
     def _discover(self, component: str, root: nn.Module) -> tuple[list[Layer], list[tuple[str, str]]]:
         host = self.host
         files = partial(host.checkpoint_files, component)
-        top = Location(component, "", (weakref.ref(root),), host.device, files, host.original)
+        top = Location(
+            component, "", (weakref.ref(root),), host.device, files, host.original, host.compute_dtype(component)
+        )
         aliases: list[tuple[str, str]] = []
         layers = list(_walk(root, top, {}, aliases))
         for revise in REVISERS:

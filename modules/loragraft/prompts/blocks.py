@@ -14,7 +14,16 @@ import numpy as np
 
 Presets = Mapping[str, Sequence[float]]
 
-CHAINS = ("transformer_blocks", "single_transformer_blocks", "layers", "blocks")
+CHAINS = (
+    "transformer_blocks",
+    "double_blocks",
+    "joint_blocks",
+    "single_transformer_blocks",
+    "single_blocks",
+    "layers",
+    "blocks",
+)
+"""The lists of blocks, under diffusers' names and the original ones, in the order in which they run."""
 UNET_BLOCK = re.compile(r"(down|up)_blocks\.(\d+)\.(?:(?:resnets|attentions)\.(\d+)|(?:down|up)samplers)")
 INPUT, MIDDLE, OUTPUT = range(3)
 SEGMENTS = {
@@ -46,6 +55,8 @@ class Blocks:
     def of(cls, names: Iterable[str]) -> Blocks:
         """From the paths of a denoiser's layers."""
         names = list(names)
+        if any(name.startswith("input_blocks.") for name in names):
+            return _original_unet(names)
         matches = [match for name in names if (match := UNET_BLOCK.match(name))]
         return _unet(matches, {name.split(".")[0] for name in names}) if matches else _transformer(names)
 
@@ -104,6 +115,14 @@ def _transformer(names: Sequence[str]) -> Blocks:
 
 def _index(chain: str, name: str) -> re.Match[str] | None:
     return re.match(rf"{chain}\.(\d+)\.", name)
+
+
+def _original_unet(names: Sequence[str]) -> Blocks:
+    """A UNet under its original names, as ComfyUI has it. Its blocks are the slots."""
+    per_side = 1 + max(int(match[1]) for name in names if (match := _index("input_blocks", name)))
+    inputs, outputs = ([f"{side}_blocks.{index}" for index in range(per_side)] for side in ("input", "output"))
+    slots = {path: slot for slot, path in enumerate([*inputs, "middle_block", *outputs], 1)}
+    return Blocks(slots | {"out": len(slots)}, [INPUT] * per_side + [MIDDLE] + [OUTPUT] * per_side, is_unet=True)
 
 
 def _unet(matches: Sequence[re.Match[str]], top_level: set[str]) -> Blocks:

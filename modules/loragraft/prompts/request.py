@@ -144,7 +144,7 @@ class TagRequest:
         self.names = [each.tag.name for each in self._active]
         self.paths: list[str] = []
         for path in find(self.names):
-            self.paths.append(_unique_spelling(os.fspath(path), self.paths))
+            self.paths.append(unique_spelling(os.fspath(path), self.paths))
 
     def uses(self, step: int | None = None, steps: int | None = None) -> dict[str, Use]:
         """At one step of a pass; by default each tag at its strongest."""
@@ -170,7 +170,7 @@ class TagRequest:
         return [denoiser.register_forward_pre_hook(before_step) for denoiser in denoisers]
 
 
-def _unique_spelling(path: str, taken: Sequence[str]) -> str:
+def unique_spelling(path: str, taken: Sequence[str]) -> str:
     """A request is keyed by path, yet a prompt may name one file twice, as for two experts."""
     while path in taken:
         folder, name = os.path.split(path)

@@ -28,7 +28,7 @@ class Location:
 
     `device` is where the host says the model runs, if it knows better than the weights do.
     `checkpoint_files` lists the files that the host says the component may have been loaded from.
-    `original` is `Host.original`.
+    `original` is `Host.original`, and `dtype` is `Host.compute_dtype`.
     """
 
     component: str
@@ -37,6 +37,7 @@ class Location:
     device: torch.device | None = None
     checkpoint_files: Callable[[], Iterable[Path]] = tuple
     original: Callable[[nn.Module, str], Tensor | None] | None = None
+    dtype: torch.dtype | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -197,6 +198,8 @@ class Layer(ABC):
     @property
     def dtype(self) -> torch.dtype:
         """What it probably computes in. Routes follow the input if that turns out otherwise."""
+        if self.location.dtype is not None:
+            return self.location.dtype
         nearby = (parameter for module in self.lineage for parameter in module.parameters())
         return next((parameter.dtype for parameter in nearby if parameter.dtype in COMPUTE_DTYPES), torch.float32)
 
