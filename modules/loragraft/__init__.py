@@ -1,6 +1,7 @@
 """Any adapter on any quantized layer, without touching its codes."""
 
 import logging
+import os
 from typing import TYPE_CHECKING, Any
 
 from loragraft.errors import AdapterError, printable
@@ -23,11 +24,14 @@ def _keep_as_text(record: logging.LogRecord) -> bool:
 logging.getLogger("loragraft").addFilter(_keep_as_text)
 
 
-def attach(model: Any, settings: Settings | None = None) -> "Graft":
+def attach(
+    model: Any, settings: Settings | None = None, *, checkpoint: str | os.PathLike[str] | None = None
+) -> "Graft":
     """Prepare a diffusers pipeline or any `torch.nn.Module` to host adapters.
 
     An earlier graft on the same denoiser is detached first.
+    `checkpoint` is the file that Nunchaku's FLUX v1 class was loaded from, as it hides its weights.
     """
     from loragraft.graft import Graft  # late, so that `import loragraft` doesn't load torch
 
-    return Graft(DiffusersHost(model), settings or Settings())
+    return Graft(DiffusersHost(model, checkpoint), settings or Settings())

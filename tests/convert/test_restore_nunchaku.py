@@ -7,17 +7,16 @@ import torch
 
 import loragraft
 from tests.nunchaku import flavours, flux_v1, stand_ins
+from tests.nunchaku.test_flavours import checkpoint_of, make
 from tests.support.models import error
 
 
-@pytest.mark.parametrize(
-    ("architecture", "build"), [("flux", stand_ins.flux_v2), ("qwen", stand_ins.qwen), ("z-image", stand_ins.z_image)]
-)
+@pytest.mark.parametrize("flavour", ["flux v1", "flux v2", "qwen", "z-image"])
 @torch.no_grad()
-def test_each_error_reaches_its_rows_and_columns(architecture, build, out):
-    source = flavours.float_model(architecture)
-    model, original = build(source), copy.deepcopy(source)
-    graft = loragraft.attach(model, loragraft.Settings(capture=False))
+def test_each_error_reaches_its_rows_and_columns(flavour, out, tmp_path):
+    architecture, source, model = make(flavour)
+    original = copy.deepcopy(source)
+    graft = loragraft.attach(model, loragraft.Settings(capture=False), checkpoint=checkpoint_of(model, tmp_path))
     # The stand-ins hold their float model almost exactly, so the original is given an error to find.
     generator = torch.Generator().manual_seed(0)
     for name in {part.name for layer in graft.model.layers if layer.quantized for part in layer.parts}:
@@ -33,7 +32,7 @@ def test_each_error_reaches_its_rows_and_columns(architecture, build, out):
     assert error(flavours.run(architecture, model), target) < 0.25 * before
 
 
-def test_weights_that_cannot_be_read_are_refused(out):
+def test_flux_v1_without_its_file_is_refused(out):
     source = flavours.float_model("flux")
     model = flux_v1.around(stand_ins.flux_v2(source))
     with pytest.raises(loragraft.AdapterError, match="can't be restored"):

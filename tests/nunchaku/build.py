@@ -128,16 +128,45 @@ def dense_bias(layer):
     return bias + shift * _quantized_part(layer).sum(1)
 
 
-def fused_mlp(x, fc1, fc2):
+class KernelSteps:
+    """The two halves of a forward, which nunchaku's and nunchaku_lite's layers have as methods and diffusers' lack."""
+
+    def quantize(self, x):
+        return _quantize(self, x)
+
+    def forward_quant(self, codes, scales, lora_act, output):
+        _gemm(self, (codes, scales, lora_act), output)
+        return output
+
+
+def fused_gelu_mlp(x, fc1, fc2):
     """Two layers and a GELU as Nunchaku's own classes run them: neither `forward` is called."""
     shape, x = x.shape, x.reshape(-1, fc1.in_features)
-    act, hidden = _buffers(x, fc1), _buffers(x, fc2)
-    fp4 = fc1.precision == "nvfp4"
-    emulation.quantize_w4a4_act_fuse_lora(x, act[0], act[1], fc1.proj_down, act[2], fc1.smooth_factor, False, fp4)
-    out = x.new_empty(len(x), fc2.out_features)
-    _gemm(fc1, act, None, hidden, fc2.proj_down, fc2.smooth_factor)
-    _gemm(fc2, hidden, out, (None, None, None), None, None)
+    hidden, out = _buffers(x, fc2), x.new_empty(len(x), fc2.out_features)
+    _gemm(fc1, _quantize(fc1, x), None, hidden, fc2)
+    _gemm(fc2, hidden, out)
     return out.view(*shape[:-1], -1)
+
+
+def fused_qkv_norm_rottary(x, proj, norm_q, norm_k, rotary_emb):
+    """A QKV layer, its norms and the rotation in one kernel, under nunchaku's spelling. No `forward` is called."""
+    rows = x.view(-1, x.shape[-1])
+    out = x.new_empty(len(rows), proj.out_features)
+    _gemm(proj, _quantize(proj, rows), out, epilogue=(norm_q.weight, norm_k.weight, rotary_emb))
+    return out.view(*x.shape[:-1], -1)
+
+
+def pack_rotary(sin_cos):
+    """(1, tokens, 64, 1, 2) as the kernel reads it: padded to 256 tokens, in tiles of 16 tokens by 4 pairs."""
+    padded = torch.nn.functional.pad(sin_cos.flatten(2), (0, 0, 0, -sin_cos.shape[1] % 256))
+    return padded.view(-1, 2, 8, 16, 4, 2).permute(0, 3, 2, 4, 1, 5).reshape(1, -1, 128)
+
+
+def _quantize(layer, x):
+    codes, scales, lora_act = _buffers(x, layer)
+    fp4 = layer.precision == "nvfp4"
+    emulation.quantize_w4a4_act_fuse_lora(x, codes, scales, layer.proj_down, lora_act, layer.smooth_factor, False, fp4)
+    return codes, scales, lora_act
 
 
 def _buffers(x, layer):
@@ -149,10 +178,11 @@ def _buffers(x, layer):
     )
 
 
-def _gemm(layer, act, out, following, next_down, next_smooth):
+def _gemm(layer, act, out, following=(None,) * 3, next_layer=None, epilogue=(None,) * 3):
+    next_down, next_smooth = (None, None) if next_layer is None else (next_layer.proj_down, next_layer.smooth_factor)
     emulation.gemm_w4a4(
         act[0], layer.qweight, out, following[0], act[1], layer.wscales, following[1], None,
-        act[2], layer.proj_up, next_down, following[2], None, None, None, layer.bias, next_smooth,
+        act[2], layer.proj_up, next_down, following[2], *epilogue, layer.bias, next_smooth,
         None, None, layer.act_unsigned, [1.0] * (layer.proj_up.shape[1] // 16), False,
         layer.precision == "nvfp4", layer.wtscale, layer.wcscales, None, None, None, 0,
     )  # fmt: skip

@@ -54,22 +54,19 @@ def flux_v2(source):
 def flux(source):
     """The real Python class. Its C++ object is stood in for, by V2's blocks."""
     engine = flux_v1.QuantizedFluxModel(flux_v2(source))
-
-    @engine.scaled()
-    def forward(image, text, temb, rotary_image, rotary_text, rotary_single, *_):
-        for block in engine.v2.transformer_blocks:
-            text, image = block(image, text, temb, (rotary_image, rotary_text))
-        joint = torch.cat([text, image], dim=1)
-        for block in engine.v2.single_transformer_blocks:
-            joint = block(joint, temb, rotary_single)
-        return joint
-
-    engine.forward = forward
     model = blank("transformers", "NunchakuFluxTransformer2dModel", source)
     model.inject_quantized_module(engine, "cpu")
     model._quantized_part_sd = flux_v1.python_part(engine)
     vars(model.transformer_blocks[0]).update(id_embeddings=None, id_weight=None, pulid_ca_idx=0)  # as a forward does
     return flavours.fill(model, source)
+
+
+def with_cached_blocks(model):
+    """The step cache's wrapper, which IP-Adapter's derives from. With these thresholds it skips nothing."""
+    wrapper = _import("NUNCHAKU_DIR", "nunchaku.caching.utils").FluxCachedTransformerBlocks
+    thresholds = {"residual_diff_threshold_multi": -1, "residual_diff_threshold_single": -1}
+    blocks = wrapper(transformer=model, return_hidden_states_first=False, **thresholds)
+    model.transformer_blocks = torch.nn.ModuleList([blocks])
 
 
 def qwen(source):

@@ -5,17 +5,26 @@ tests/nunchaku/real_classes.py builds the real ones, and the same tests run on b
 """
 
 import copy
+from functools import cache
+from types import SimpleNamespace
 
 import torch
+from diffusers import FluxTransformer2DModel
 from diffusers.models.attention import FeedForward
+from diffusers.models.transformers.transformer_flux import FluxPosEmbed
 from torch import nn
 
 from tests.nunchaku import build, flavours
+from tests.nunchaku.build import fused_gelu_mlp, fused_qkv_norm_rottary
+
+
+@cache
+def _layer_class():
+    return type("SVDQW4A4Linear", (build.KernelSteps, build.diffusers_layers().SVDQW4A4Linear), {})
 
 
 def _blank(columns, rows, bias=True, unsigned=False):
-    layers = build.diffusers_layers()
-    return layers.SVDQW4A4Linear(columns, rows, bias=bias, act_unsigned=unsigned)
+    return _layer_class()(columns, rows, bias=bias, act_unsigned=unsigned)
 
 
 def _replace(parent, name, **options):
@@ -26,34 +35,30 @@ def _replace(parent, name, **options):
 class _Third:
     """Answers for `to_q`, `to_k` or `to_v` without being a module."""
 
-    def __init__(self, attention, name, index, silent):
-        self.attention, self.name, self.index, self.silent = attention, name, index, silent
+    def __init__(self, attention, name, index):
+        self.attention, self.name, self.index = attention, name, index
 
     def __call__(self, x):
-        layer = getattr(self.attention, self.name)
-        y = type(layer).forward(layer, x.contiguous()) if self.silent else layer(x.contiguous())
-        return y.chunk(3, dim=-1)[self.index].contiguous()
+        return getattr(self.attention, self.name)(x.contiguous()).chunk(3, dim=-1)[self.index].contiguous()
 
 
-def _fuse(attention, name, silent=False):
+def _fuse(attention, name):
     members = flavours.JOINED[name]
     first = getattr(attention, members[0])
     fused = _blank(first.in_features, 3 * first.out_features, first.bias is not None)
     setattr(attention, name, fused)
     for index, member in enumerate(members):
         delattr(attention, member)
-        setattr(attention, member, _Third(attention, name, index, silent))
-    for norm in (attention.norm_q, attention.norm_k) if silent else ():  # the kernel only reads their weights
-        norm.__class__ = type("RMSNorm", (torch.nn.RMSNorm,), {"__call__": torch.nn.RMSNorm.forward})
+        setattr(attention, member, _Third(attention, name, index))
 
 
 def _rename(module, name):
     module.__class__ = type(name, (type(module),), {})
 
 
-def _joint_attention(attention, silent):
-    _fuse(attention, "to_qkv", silent)
-    _fuse(attention, "add_qkv_proj", silent)
+def _joint_attention(attention):
+    _fuse(attention, "to_qkv")
+    _fuse(attention, "add_qkv_proj")
     _replace(attention.to_out, "0")
     _replace(attention, "to_add_out")
 
@@ -66,7 +71,7 @@ class NunchakuFeedForward(nn.Module):
         _replace(self.net, "2", unsigned=True)
 
     def forward(self, hidden_states):
-        return build.fused_mlp(hidden_states, self.net[0].proj, self.net[2])
+        return fused_gelu_mlp(hidden_states, self.net[0].proj, self.net[2])
 
 
 class _Deinterleave(nn.Module):
@@ -82,40 +87,91 @@ class NunchakuAdaLayerNormZero(nn.Module):
     def __init__(self, other):
         super().__init__()
         self.linear, self.norm = _awq(other.linear), other.norm
+        self.scale_shift = 0  # the 1 of `1 + scale` is in the bias
 
     def forward(self, x, emb):
         pieces = self.linear(nn.functional.silu(emb)).unflatten(-1, (128, -1)).unbind(-1)
-        return self.norm(x) * (1 + pieces[1][:, None]) + pieces[0][:, None], *pieces[2:]
+        rest = [piece - 1 if index == 4 else piece for index, piece in enumerate(pieces)][2:]  # diffusers' block adds 1
+        return self.norm(x) * pieces[1][:, None] + pieces[0][:, None], *rest
+
+
+class FluxProcessor:
+    def __call__(self, attn, image, text, mask, rotary):
+        first, *second = [rotary] if text is None else rotary
+        qkv = fused_qkv_norm_rottary(image, attn.to_qkv, attn.norm_q, attn.norm_k, first)
+        if text is not None:
+            added = fused_qkv_norm_rottary(text, attn.add_qkv_proj, attn.norm_added_q, attn.norm_added_k, *second)
+            qkv = torch.cat([added, qkv], 1)
+        heads = qkv.unflatten(-1, (3, -1, 128)).permute(2, 0, 3, 1, 4)
+        attended = nn.functional.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2).contiguous()
+        if text is None:
+            return attn.to_out(attended)
+        return attn.to_out[0](attended[:, text.shape[1] :]), attn.to_add_out(attended[:, : text.shape[1]])
 
 
 class NunchakuFluxSingleTransformerBlock(nn.Module):
     def __init__(self, other):
         super().__init__()
         self.norm, self.attn = NunchakuAdaLayerNormZero(other.norm), other.attn
-        _fuse(self.attn, "to_qkv", silent=True)
+        _fuse(self.attn, "to_qkv")
+        self.attn.processor = FluxProcessor()
         self.attn.to_out, self.act_mlp = _blank(128, 128), other.act_mlp
         self.mlp_fc1, self.mlp_fc2 = _blank(128, 512), _blank(512, 128, unsigned=True)
 
-    def forward(self, hidden_states, encoder_hidden_states, temb, image_rotary_emb, **_):
-        x = torch.cat([encoder_hidden_states, hidden_states], dim=1)
+    def forward(self, x, temb, rotary):
         normed, gate = self.norm(x, emb=temb)
-        mlp = build.fused_mlp(normed, self.mlp_fc1, self.mlp_fc2)
-        attended = self.attn(hidden_states=normed, image_rotary_emb=image_rotary_emb)
-        x = x + gate[:, None] * (self.attn.to_out(attended.contiguous()) + mlp)
-        return x.split([encoder_hidden_states.shape[1], hidden_states.shape[1]], dim=1)
+        mlp = fused_gelu_mlp(normed, self.mlp_fc1, self.mlp_fc2)
+        return x + gate[:, None] * (self.attn(hidden_states=normed, image_rotary_emb=rotary) + mlp)
+
+
+class SinCos(FluxPosEmbed):
+    def forward(self, ids):
+        cos, sin = super().forward(ids)
+        return torch.stack([sin[:, ::2], cos[:, ::2]], -1)[None, None, :, :, None]
+
+
+def packed_rotations(sin_cos, text_tokens):
+    """Of the image's tokens, of the text's, and of both."""
+    both = sin_cos[0]
+    return [build.pack_rotary(part) for part in (both[:, text_tokens:], both[:, :text_tokens], both)]
+
+
+def run_flux_blocks(model, image, text, temb, image_rotary, text_rotary, joint_rotary):
+    for block in model.transformer_blocks:
+        text, image = block(image, text, temb, (image_rotary, text_rotary))
+    joint = torch.cat([text, image], dim=1)
+    for block in model.single_transformer_blocks:
+        joint = block(joint, temb, joint_rotary)
+    return joint
+
+
+class NunchakuFluxTransformer2DModelV2(FluxTransformer2DModel):
+    def forward(
+        self, hidden_states, encoder_hidden_states, pooled_projections, timestep, img_ids, txt_ids, guidance=None, **_
+    ):
+        image, text = self.x_embedder(hidden_states), self.context_embedder(encoder_hidden_states)
+        times = [each.to(image.dtype) * 1000 for each in (timestep, guidance) if each is not None]
+        temb = self.time_text_embed(*times, pooled_projections)
+        image = self.run_blocks(image, text, temb, self.pos_embed(torch.cat([txt_ids, img_ids])))
+        return (self.proj_out(self.norm_out(image, temb)),)
+
+    def run_blocks(self, image, text, temb, sin_cos):
+        return run_flux_blocks(self, image, text, temb, *packed_rotations(sin_cos, text.shape[1]))[:, text.shape[1] :]
 
 
 def flux_v2(source):
     model = copy.deepcopy(source).bfloat16()
+    model.__class__, model.pos_embed.__class__ = NunchakuFluxTransformer2DModelV2, SinCos
     for block in model.transformer_blocks:
-        _joint_attention(block.attn, silent=True)
+        _joint_attention(block.attn)
+        block.attn.processor = FluxProcessor()
         block.norm1 = NunchakuAdaLayerNormZero(block.norm1)
         block.norm1_context = NunchakuAdaLayerNormZero(block.norm1_context)
         block.ff = NunchakuFeedForward(block.ff)
         block.ff_context = NunchakuFeedForward(block.ff_context)
     singles = map(NunchakuFluxSingleTransformerBlock, model.single_transformer_blocks)
     model.single_transformer_blocks = nn.ModuleList(singles)
-    return flavours.fill(model, source, adds_one=False)
+    return flavours.fill(model, source)
 
 
 class OffloadManager:
@@ -153,7 +209,7 @@ def qwen(source):
     model = copy.deepcopy(source).bfloat16()
     model.__class__ = NunchakuQwenImageTransformer2DModel
     for block in model.transformer_blocks:
-        _joint_attention(block.attn, silent=False)
+        _joint_attention(block.attn)
         _rename(block.attn, "NunchakuQwenAttention")
         _rename(block, "NunchakuQwenImageTransformerBlock")
         block.img_mod = nn.Sequential(nn.SiLU(), _awq(block.img_mod[1]), _Deinterleave())
@@ -190,15 +246,21 @@ class NunchakuZImageFusedModule(nn.Module):
             setattr(self, f"qkv_{name}", parameter)
         self.qkv_precision, self.qkv_out_features = layer.precision, layer.out_features
 
-    def forward(self, x):
+    def forward(self, x, freqs_cis=None):
         layer = _blank(384, self.qkv_out_features, bias=False)
         for name, parameter in self.named_parameters():
             if name.startswith("qkv_"):
                 setattr(layer, name.removeprefix("qkv_"), parameter)
-        layer.rank = self.qkv_proj_down.shape[1]
-        q, k, v = layer(x).unflatten(-1, (3, -1, 128)).unbind(-3)
-        q, k = torch.rms_norm(q, (128,), self.norm_q_weight, 1e-5), torch.rms_norm(k, (128,), self.norm_k_weight, 1e-5)
-        return torch.stack([q, k, v], dim=-3).flatten(-3)
+        norms = [SimpleNamespace(weight=weight) for weight in (self.norm_q_weight, self.norm_k_weight)]
+        return build.fused_qkv_norm_rottary(x, layer, *norms, freqs_cis)
+
+
+class _UnrotatedThird(_Third):
+    """The kernel normalises only if it rotates. diffusers' processor rotates here, so the kernel's angles are 0."""
+
+    def __call__(self, x):
+        angles = torch.tensor([0.0, 1.0]).expand(1, x.shape[1], 64, 1, 2)
+        return self.attention.fused_module(x.contiguous(), build.pack_rotary(angles)).chunk(3, dim=-1)[self.index]
 
 
 def z_image_fused(source):
@@ -208,7 +270,7 @@ def z_image_fused(source):
         del attention.to_qkv, attention.norm_q, attention.norm_k
         attention.norm_q = attention.norm_k = None
         for member in flavours.JOINED["to_qkv"]:
-            getattr(attention, member).name = "fused_module"
+            getattr(attention, member).__class__ = _UnrotatedThird
     return model
 
 

@@ -9,8 +9,8 @@ import loragraft
 from tests.nunchaku import flavours
 
 
-def attach(model, **settings):
-    return loragraft.attach(model, loragraft.Settings(**{"capture": False} | settings))
+def attach(model, checkpoint=None, **settings):
+    return loragraft.attach(model, loragraft.Settings(**{"capture": False} | settings), checkpoint=checkpoint)
 
 
 def holding(**layers):
@@ -67,7 +67,7 @@ def state(model):
         name: (sorted(vars(module)), getattr(module, "rank", None), len(module._state_dict_hooks))
         for name, module in model.named_modules()
     }
-    return values, modules
+    return values, modules, [engine.scales() for engine in engines]
 
 
 def dora(name, weight, axis, seed=0):

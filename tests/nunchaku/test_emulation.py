@@ -19,7 +19,7 @@ def test_emulated_signed_layer_matches_the_recording():
 def test_emulated_fused_mlp_matches_the_recording():
     data = recording(MLP)
     fc1, fc2 = recorded_layer(under("fc1.", data)), recorded_layer(under("fc2.", data), True)
-    assert error(build.fused_mlp(data["x"], fc1, fc2), data["y"]) < LIMIT[MLP]
+    assert error(build.fused_gelu_mlp(data["x"], fc1, fc2), data["y"]) < LIMIT[MLP]
 
 
 def test_emulated_awq_layer_matches_the_recording():

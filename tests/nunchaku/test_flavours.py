@@ -49,6 +49,12 @@ def make(flavour, **config):
     return architecture, source, builder(source)
 
 
+def checkpoint_of(model, folder):
+    """Only FLUX v1 needs its file."""
+    is_v1 = hasattr(model, "_quantized_part_sd")
+    return flux_v1.save_checkpoint(model, folder / "checkpoint.safetensors") if is_v1 else None
+
+
 def assert_matches(architecture, model, source, changes, strength=1.0):
     expected = run(architecture, merged(source, changes, strength))
     assert error(run(architecture, source), expected) > 4 * NOISE, "the adapter is too weak to show"
@@ -71,7 +77,7 @@ def test_lora_on_every_block_linear_matches_the_merged_model(tmp_path, flavour):
     assert state(model) == before
 
 
-@pytest.mark.parametrize("flavour", [name for name in FLAVOURS if "v1" not in name])
+@pytest.mark.parametrize("flavour", FLAVOURS)
 def test_dora_on_every_block_linear_matches_the_merged_model(tmp_path, flavour):
     """Its gains come from the named weight's norms, which a flavour holds fused, cut or interleaved."""
     architecture, source, model = make(flavour)
@@ -81,17 +87,17 @@ def test_dora_on_every_block_linear_matches_the_merged_model(tmp_path, flavour):
         magnitude = weight.norm(dim=1) * (1 + 0.2 * noise(len(weight), seed=index))
         tensors[name.replace(".weight", ".lora_magnitude_vector")] = magnitude
         changes[name] = torch.nn.functional.normalize(weight + change) * magnitude[:, None] - weight
-    before, graft = state(model), attach(model)
+    before, graft = state(model), attach(model, checkpoint_of(model, tmp_path))
     assert all(row.exact for row in graft.apply({write(tmp_path / "a.safetensors", tensors): 1}).layers)
     assert_matches(architecture, model, source, changes)
     graft.detach()
     assert state(model) == before
 
 
-@pytest.mark.parametrize("flavour", named("flux v2", "flux2", "qwen"))
-def test_adapters_are_shown_the_float_models_weights_and_biases(flavour):
+@pytest.mark.parametrize("flavour", named("flux v", "flux2", "qwen"))
+def test_adapters_are_shown_the_float_models_weights_and_biases(tmp_path, flavour):
     _, source, model = make(flavour)
-    sites = attach(model).model.components[""].sites
+    sites = attach(model, checkpoint_of(model, tmp_path)).model.components[""].sites
     for name, layer in flavours.block_linears(source).items():
         assert error(sites[name].weight(), layer.weight) < 5e-3, name
         if layer.bias is not None:  # within bfloat16's step at 1, where a modulation's scales are stored
@@ -185,48 +191,6 @@ def test_a_folded_lokr_keeps_the_share_that_the_report_states(tmp_path, factored
     assert (row.route, row.exact) == ("fold", rank == 256)
     lost = error(build.dense_weight(layer) - base, expected) ** 2
     assert lost == pytest.approx(1 - row.retained, rel=0.02, abs=2e-5)
-
-
-@pytest.mark.parametrize("flavour", named("flux v1"))
-def test_flux_v1_refuses_dora_by_name(tmp_path, flavour):
-    _, source, model = make(flavour)
-    tensors, _ = lora(source, [f"{T0}.ff.net.2"])
-    graft = attach(model)
-    graft.apply({write(tmp_path / "lora.safetensors", tensors): 1})
-    standing = state(model)
-    tensors[f"{T0}.ff.net.2.lora_magnitude_vector"] = torch.ones(128)
-    with pytest.raises(AdapterError, match=r"dora\.safetensors.*NunchakuFluxTransformer2dModel"):
-        graft.apply({write(tmp_path / "dora.safetensors", tensors): 1})
-    assert state(model) == standing
-
-
-@pytest.mark.parametrize("flavour", named("flux v1"))
-def test_flux_v1_moves_between_one_strength_and_several(tmp_path, flavour):
-    """One strength is left to the kernels; several go into the factors."""
-    architecture, source, model = make(flavour)
-    (first, changes), (second, more) = lora(source), lora(source, [f"{T0}.ff.net.2"], seed=500)
-    first, second = write(tmp_path / "a.safetensors", first), write(tmp_path / "b.safetensors", second)
-    graft = attach(model)
-    for one, other in ((0.5, 0.5), (1.0, -2.0), (1.0, 2.0), (0.9, 0.9)):
-        graft.apply({first: one, second: other})
-        assert_matches(architecture, model, merged(source, more, other), changes, one)
-
-
-def test_flux_v1_recovers_from_a_failed_load(tmp_path, monkeypatch):
-    _, source, model = make("flux v1")
-    engine, graft = model.transformer_blocks[0].m, attach(model)
-    graft.apply({write(tmp_path / "a.safetensors", lora(source, [f"{T0}.attn.to_q", f"{T0}.norm1.linear"])[0]): 1})
-    standing, load = state(model), engine.loadDict
-
-    def half_load(tensors, partial):
-        monkeypatch.undo()
-        load(dict(list(tensors.items())[:15]), partial)
-        raise RuntimeError("CUDA error: out of memory")
-
-    monkeypatch.setattr(engine, "loadDict", half_load)
-    with pytest.raises(RuntimeError, match="out of memory"):
-        graft.apply({write(tmp_path / "b.safetensors", lora(source, rank=20)[0]): 1})
-    assert state(model) == standing
 
 
 @pytest.mark.parametrize("flavour", ["flux v1", "flux v2"])

@@ -59,7 +59,7 @@ def test_fused_mlp_fold_is_the_recorded_one(tmp_path):
     for name, parameter in model.named_parameters():
         if "proj" in name:
             assert torch.equal(parameter, data[name.replace(".", ".folded.")])
-    assert error(build.fused_mlp(data["x"], model.fc1, model.fc2), data["y_lora"]) < LIMIT[MLP]
+    assert error(build.fused_gelu_mlp(data["x"], model.fc1, model.fc2), data["y_lora"]) < LIMIT[MLP]
 
 
 def gained(module, **gains):
@@ -80,7 +80,7 @@ def test_gains_agree_with_the_recorded_ones(tmp_path):
     data = recording(MLP)
     model = folded_mlp(tmp_path, data)
     fc2 = gained(model.fc2, left=data["fc2.gain.row"], right=data["fc2.gain.col"])
-    assert error(build.fused_mlp(data["x"], model.fc1, fc2), data["y_gain"]) < LIMIT[MLP]
+    assert error(build.fused_gelu_mlp(data["x"], model.fc1, fc2), data["y_gain"]) < LIMIT[MLP]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -4,22 +4,17 @@ from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from loragraft.layers.nunchaku import packing
 from loragraft.layers.nunchaku.offloaded_parameters import OffloadedParameters
+from loragraft.layers.nunchaku.packed_tensors import FACTORS, PackedTensors
 
-FACTORS = ("proj_down", "proj_up")
-INT4_LEVELS = (*range(8), *range(-8, 0))
-E2M1_LEVELS = tuple(sign * level for sign in (1, -1) for level in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
-GELU_SHIFT = 0.171875
-"""What the fused MLP adds to an unsigned layer's input. The layer's stored bias cancels it."""
 _FOLD_RECORD = "_loragraft_original"
 
 
@@ -54,7 +49,7 @@ def fold_record(module: nn.Module) -> FoldRecord | None:
     return vars(module).get(_FOLD_RECORD)
 
 
-class BaseTensors:
+class BaseTensors(PackedTensors):
     """A Python layer's packed tensors. Layers read the checkpoint's values through it, and `FoldMount` writes.
 
     `prefix` is what the names of the parameters start with. It holds the module, so make a new one for each use.
@@ -69,27 +64,9 @@ class BaseTensors:
         record = fold_record(self.module)
         return current if record is None else record.recover(name, current)
 
-    def get(self, name: str, device: torch.device | None = None) -> Tensor:
-        tensor = self.optional(name)
-        assert tensor is not None, f"the layer has no {name}"
-        return tensor.to(device)
-
-    def quantized_part(self, device: torch.device, replaced: Mapping[str, Tensor] | None = None) -> Tensor:
-        """A W4A4 weight without its low-rank part, in float32; with `replaced` tensors for the layer's own."""
-
-        def tensor(name: str) -> Tensor:
-            return replaced[name] if replaced and name in replaced else self.get(name, device)
-
-        fp4 = getattr(self.module, f"{self.prefix}precision") == "nvfp4"
-        scales = packing.unpack_scales(tensor("wscales"))
-        if self.optional("wcscales") is not None:
-            scales = scales * packing.unpack_vector(tensor("wcscales"))[:, None]
-        if fp4:
-            scales = scales * self._wtscale()
-        levels = torch.tensor(E2M1_LEVELS if fp4 else INT4_LEVELS, dtype=torch.float32, device=device)
-        weight = levels[packing.unpack_codes(tensor("qweight")).int()]
-        weight.view(*scales.shape, -1).mul_(scales[..., None])
-        return weight.div_(packing.unpack_vector(tensor("smooth_factor")))
+    def weight_scale(self) -> float:
+        """diffusers keeps it as a parameter, and nunchaku as a plain number."""
+        return float(vars(self.module).get("wtscale") or super().weight_scale())
 
     def begin_fold(self, owner: int) -> None:
         self.unfold()
@@ -127,13 +104,6 @@ class BaseTensors:
         for name in {*widened, *record.copies}:
             self.put(name, self.optional(name))
         forget_fold(self.module)
-
-    def _wtscale(self) -> float:
-        """NVFP4's scale of the whole weight: a parameter in diffusers, a plain number in nunchaku."""
-        parameter = self.optional("wtscale")
-        if parameter is not None:
-            return float(parameter)
-        return float(getattr(self.module, "wtscale", None) or 1)
 
     def _rank(self, factor: str) -> int:
         return self.module._parameters[self.prefix + factor].shape[1]

@@ -8,9 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from loragraft.errors import AdapterError
 from loragraft.layers.subclasses import class_names
 from loragraft.routes.layer import Layer, Location, Part
 
@@ -18,7 +17,7 @@ from loragraft.routes.layer import Layer, Location, Part
 class CppLayer(Layer):
     """A weight inside a C++ object: the base of FLUX v1's and Sana's layers.
 
-    Its `module` is the Python wrapper of the whole object, and its `name` is the one that the C++ side knows.
+    Its `module` is the Python wrapper of the whole object.
     """
 
     kind = "nunchaku-compiled"
@@ -49,16 +48,14 @@ class CppLayer(Layer):
     def dtype(self) -> torch.dtype:
         return self.module.dtype
 
-    def dequantize(self) -> Tensor:
-        raise AdapterError(
-            f"the adapter needs the weight of {self.key}, as DoRA, OFT and IA3 do, "
-            f"and {type(self.lineage[-1]).__name__} keeps its weights where they can't be read"
-        )
-
 
 def cpp_blocks_location(root: nn.Module, top: Location, wrapper_class: str) -> Location | None:
-    """Where the Python wrapper of the C++ object is, or None if `transformer_blocks[0]` is not of that class."""
-    wrapper = getattr(root._modules.get("transformer_blocks"), "0", None)
-    if wrapper is None or wrapper_class not in class_names(wrapper):
+    """Where the Python wrapper of the C++ object is, or None if the model has no module of that class.
+
+    It starts as `transformer_blocks[0]`. IP-Adapter and the step caches put their own module there, with it inside.
+    """
+    blocks = root._modules.get("transformer_blocks")
+    if blocks is None or len(blocks._modules) != 1:
         return None
-    return replace(top, lineage=(weakref.ref(wrapper), *top.lineage))
+    wrapper = next((module for module in blocks.modules() if wrapper_class in class_names(module)), None)
+    return None if wrapper is None else replace(top, lineage=(weakref.ref(wrapper), *top.lineage))

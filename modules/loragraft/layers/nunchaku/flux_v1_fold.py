@@ -1,16 +1,21 @@
-"""The fold route of FLUX v1: factors reach its C++ blocks through `update_lora_params`, many layers at a time."""
+"""The fold route of FLUX v1: tensors reach its C++ object through `loadDict`, many layers at a time.
+
+The model's own `update_lora_params` and `set_lora_strength` are of no use here. They take vectors for differences to
+add, and fail once IP-Adapter has replaced the blocks.
+"""
 
 from __future__ import annotations
 
+import sys
 import weakref
-from collections.abc import Sequence
-from itertools import islice
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from loragraft.deltas import Term
+from loragraft.layers.nunchaku.packed_tensors import FACTORS
 from loragraft.layers.nunchaku.stack_factors import StackFactors
 from loragraft.routes.base import Mount, Route
 from loragraft.routes.stack import Stack
@@ -18,13 +23,8 @@ from loragraft.routes.stack import Stack
 if TYPE_CHECKING:
     from loragraft.layers.nunchaku.flux_v1 import FluxV1Layer
 
-LAYERS_PER_LOAD = 64
+BYTES_PER_LOAD = 128_000_000
 """Fewer would be slow, as each load synchronises the GPU and logs two lines. More would hold more GPU memory."""
-ALREADY_PACKED = "transformer_blocks.mlp_fc"
-"""A dummy key. Without one like it, `update_lora_params` takes the dict for a diffusers LoRA and converts it.
-
-The C++ side ignores keys that it doesn't know.
-"""
 
 
 class FluxV1FoldRoute(Route):
@@ -50,79 +50,104 @@ class FluxV1FoldMount(Mount):
 
     def __init__(self, layer: FluxV1Layer, factors: StackFactors) -> None:
         self.layer, self.factors = layer, factors
-        self.scalable = factors.is_low_rank and layer.follows_lora_strength
-        model = layer.lineage[-1]
-        if model not in _LOADERS:
-            _LOADERS[model] = FluxV1Loader(model)
-        self.group = _LOADERS[model]
+        self.scalable = factors.is_low_rank and layer.quantized
+        blocks = layer.module
+        if blocks not in _LOADERS:
+            _LOADERS[blocks] = FluxV1Loader(blocks, layer.lineage[-1]._quantized_part_sd)
+        self.group = _LOADERS[blocks]
 
     def install(self) -> None:
-        self.group.stale[self.layer.name] = self.layer, True
-        self.group.mounts[self.layer.name] = self
+        self.group.stale[self.layer.cpp_name] = self.layer
+        self.group.mounts[self.layer.cpp_name] = self
 
     def remove(self) -> None:
-        if self.group.mounts.get(self.layer.name) is self:
-            self.group.stale[self.layer.name] = self.layer, True
-            del self.group.mounts[self.layer.name]
+        if self.group.mounts.get(self.layer.cpp_name) is self:
+            self.group.stale[self.layer.cpp_name] = self.layer
+            del self.group.mounts[self.layer.cpp_name]
 
 
 class FluxV1Loader:
-    """The mount group of one FLUX v1 model. Hosting commits it to send the changed layers to the C++ blocks.
+    """The mount group of one FLUX v1 model. Hosting commits it to send the changed layers to the C++ object.
+
+    A layer's two factors, and an MLP's two layers, always go together. The kernels abort the process unless their ranks
+    agree, and the model's own `reset_lora` may have changed any of them since the last load.
 
     If all adapters have one strength, they are loaded at strength 1 and the kernels scale them, so that a change of
     that strength loads nothing.
     """
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model: weakref.ref[Any] = weakref.ref(model)
+    def __init__(self, blocks: nn.Module, held: Mapping[str, Tensor]) -> None:
+        self._blocks: weakref.ref[Any] = weakref.ref(blocks)
+        self._own_ranks = _own_ranks(held)
         self.mounts: dict[str, FluxV1FoldMount] = {}
-        # The layers that the next commit loads, each with whether more than a strength has changed.
-        self.stale: dict[str, tuple[FluxV1Layer, bool]] = {}
-        self._changed: dict[str, set[str]] = {}  # by layer, the tensors that removal has to restore
+        self.stale: dict[str, FluxV1Layer] = {}  # the layers that the next commit loads
+        # By layer, the checkpoint's tensors that were replaced. Removal must work even if the file has gone.
+        self._originals: dict[str, dict[str, Tensor]] = {}
         self._unit_strength: bool | None = None  # whether the last commit loaded at strength 1
 
     def commit(self) -> None:
-        model = self._model()
-        if model is None:
+        blocks = self._blocks()
+        if blocks is None:
             return
         common = self._common_strength()
         unit_strength = common is not None
         if not (unit_strength and self._unit_strength):
-            for name, mount in self.mounts.items():
-                self.stale.setdefault(name, (mount.layer, False))
+            self.stale |= {name: mount.layer for name, mount in self.mounts.items()}
         self._unit_strength = unit_strength
-        while self.stale:
-            batch = list(islice(self.stale.values(), LAYERS_PER_LOAD))
-            self._load(model, batch, unit_strength)
-            for layer, _ in batch:
-                del self.stale[layer.name]
-        model.set_lora_strength(1 if common is None else common)
+        if self.stale:
+            while self.stale:
+                self._load_some(blocks, unit_strength)
+            # The C++ side has a memory pool of its own, which would keep what narrower factors have freed from torch.
+            sys.modules[type(blocks.m).__module__].utils.trim_memory()
+        blocks.m.setLoraScale(self._own_ranks or 0, 1 if common is None else common)
 
     def _common_strength(self) -> float | None:
         strengths = {strength for mount in self.mounts.values() for strength in mount.factors.strengths()}
-        scalable = len(strengths) == 1 and all(mount.scalable for mount in self.mounts.values())
-        return strengths.pop() if scalable else None
+        scalable = self._own_ranks is not None and all(mount.scalable for mount in self.mounts.values())
+        return strengths.pop() if scalable and len(strengths) == 1 else None
 
-    def _load(self, model: Any, batch: list[tuple[FluxV1Layer, bool]], unit_strength: bool) -> None:
-        first_layer = batch[0][0]
-        dtype, device = first_layer.dtype, first_layer.device
-        tensors = {}
-        for layer, full_reload in batch:
-            mount = self.mounts.get(layer.name)
-            changed = self._changed.setdefault(layer.name, set())
-            folded = {} if mount is None else layer.folded(mount.factors, full_reload, unit_strength)
-            restored = {name: layer.checkpoint_tensor(name) for name in changed - folded.keys()} if full_reload else {}
-            changed.update(folded)
-            for name, values in (restored | folded).items():
-                tensors[f"{layer.name}.{name}"] = values.detach().to(dtype).contiguous()
-        if device.type == "cuda":  # the C++ side may copy on another stream than the one that made the tensors
-            torch.cuda.synchronize(device)
-        factors = {key: values for key, values in tensors.items() if values.ndim == 2}
-        model.update_lora_params(factors | {ALREADY_PACKED: torch.empty(0, 0)})
-        # Vectors go straight to the C++ object: `update_lora_params` would take them for differences to add.
-        vectors = {key: values for key, values in tensors.items() if values.ndim == 1}
-        if vectors:
-            model.transformer_blocks[0].m.loadDict(vectors, True)
+    def _load_some(self, blocks: Any, unit_strength: bool) -> None:
+        loaded: dict[str, dict[str, Tensor]] = {}
+        size = 0
+        for layer in self.stale.values():
+            if size >= BYTES_PER_LOAD:
+                break
+            if layer.cpp_name in loaded:
+                continue
+            together = [layer] if layer.partner is None else [layer, layer.partner]
+            mounts = [self.mounts.get(each.cpp_name) for each in together]
+            rank = max(0 if mount is None else mount.factors.padded_rank for mount in mounts)
+            for each, mount in zip(together, mounts, strict=True):
+                loaded[each.cpp_name] = self._tensors(each, mount, rank, unit_strength)
+                size += sum(values.nbytes for values in loaded[each.cpp_name].values())
+        if torch.device(blocks.device).type == "cuda":  # the C++ side may copy on another stream than torch's
+            torch.cuda.synchronize(blocks.device)
+        blocks.m.loadDict({key: values for tensors in loaded.values() for key, values in tensors.items()}, True)
+        for name in loaded:
+            self.stale.pop(name, None)
+            if name not in self.mounts:
+                del self._originals[name]
+
+    def _tensors(
+        self, layer: FluxV1Layer, mount: FluxV1FoldMount | None, rank: int, unit_strength: bool
+    ) -> dict[str, Tensor]:
+        """All that gives the layer this mount's stack, or none, whatever it had before. Keys are the C++ side's."""
+        base, dtype = layer.base_tensors(), layer.dtype
+        folded = layer.folded(base, None if mount is None else mount.factors, rank, unit_strength)
+        originals = self._originals.setdefault(layer.cpp_name, {})
+        for name in {*folded, *(FACTORS if layer.quantized else ())} - originals.keys():
+            originals[name] = base.get(name)
+        return {base.key(name): values.detach().to(dtype).contiguous() for name, values in (originals | folded).items()}
+
+
+def _own_ranks(held: Mapping[str, Tensor]) -> int | None:
+    """How many ranks `setLoraScale` must skip to leave the checkpoint's alone; None if no number does.
+
+    It scales every W4A4 layer's ranks past that many, and all of every AWQ layer's.
+    """
+    ranks = {key: tensor.shape[1] for key, tensor in held.items() if key.endswith(".lora_up")}
+    w4a4 = {rank for key, rank in ranks.items() if ".linear." not in key}
+    return w4a4.pop() if len(w4a4) == 1 and not any(rank for key, rank in ranks.items() if ".linear." in key) else None
 
 
 _LOADERS: weakref.WeakKeyDictionary[nn.Module, FluxV1Loader] = weakref.WeakKeyDictionary()

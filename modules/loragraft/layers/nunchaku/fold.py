@@ -5,13 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import Tensor
-
 from loragraft.deltas import Term
-from loragraft.errors import AdapterError
 from loragraft.layers.nunchaku import packing
-from loragraft.layers.nunchaku.base_tensors import GELU_SHIFT, BaseTensors, fold_record
+from loragraft.layers.nunchaku.base_tensors import BaseTensors, fold_record
+from loragraft.layers.nunchaku.gains import rescaled_tensors
 from loragraft.layers.nunchaku.stack_factors import MAX_RANK, StackFactors, fold_cost
 from loragraft.routes.base import Mount, Route
 from loragraft.routes.stack import Stack
@@ -29,7 +26,7 @@ class FoldRoute(Route):
         return MAX_RANK - layer.base_rank
 
     def cost(self, layer: Any, terms: Sequence[Term]) -> float | None:
-        return fold_cost(layer.size, terms, self.max_rank(layer), gains=True)
+        return fold_cost(layer.size, terms, self.max_rank(layer))
 
     def build(self, layer: Any, stack: Stack) -> Mount:
         return FoldMount(layer, StackFactors(stack))
@@ -93,7 +90,7 @@ class FoldMount(Mount):
     def _write(self, base: BaseTensors, with_up: bool) -> None:
         """Replace the layer's parameters with new ones: the checkpoint's, rescaled, then the adapters' ranks."""
         factors, device, dtype = self.factors, self.layer.device, self.layer.dtype
-        tensors: dict[str, Tensor] = {} if factors.is_low_rank else self._rescaled_tensors(base, device)
+        tensors = rescaled_tensors(self.layer, base, factors, self.layer.unsigned)
         base.keep_copies(tensors)
         if factors.low_rank_terms:
             added = {"proj_down": packing.pack_down(factors.down(device, dtype))}
@@ -104,46 +101,3 @@ class FoldMount(Mount):
                 tensors[name] = packing.join([first.to(dtype), ranks])
         for name, values in tensors.items():
             base.put(name, values)
-
-    def _rescaled_tensors(self, base: BaseTensors, device: torch.device) -> dict[str, Tensor]:
-        """The layer's own tensors that gains and a change of bias replace, packed."""
-        layer = self.layer
-        tensors: dict[str, Tensor] = {}
-        rows = self.factors.gain("left", device)
-        if rows is not None:
-            tensors |= _with_row_gains(base, rows, layer.dtype)
-        columns = self.factors.gain("right", device)
-        if columns is not None:
-            if layer.unsigned and bool((columns < 0).any()):
-                raise AdapterError(f"{layer.key} has unsigned inputs, and at this strength some would be negated")
-            tensors |= _with_column_gains(base, columns, layer.dtype)
-        change = self.factors.bias(device)
-        if tensors and layer.unsigned:
-            # The stored bias cancels GELU_SHIFT times the weight's row sums, and gains have changed those sums.
-            lost = base.quantized_part(device).sub_(base.quantized_part(device, tensors))
-            change = GELU_SHIFT * lost.sum(1) + (0 if change is None else change)
-        if change is not None:
-            bias = base.optional("bias")
-            tensors["bias"] = packing.pack_vector(change) + (0 if bias is None else bias.to(device))
-        return tensors
-
-
-def _with_row_gains(base: BaseTensors, gains: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
-    """The packed tensors that multiply each row of the weight by its gain."""
-    device, packed = gains.device, packing.pack_vector(gains)
-    up = packing.pack_up((packing.unpack_up(base.get("proj_up", device)) * gains[:, None]).to(dtype))
-    wcscales = base.optional("wcscales")
-    if wcscales is not None:
-        return {"proj_up": up, "wcscales": (wcscales.to(device) * packed).to(dtype)}
-    # INT4 kernels would take a `wcscales` too, but Z-Image's fused module does not pass one on.
-    scales = base.get("wscales", device)
-    gained = scales.view(-1, len(scales), 128) * packed.view(-1, 1, 128)
-    return {"proj_up": up, "wscales": gained.view(scales.shape).to(dtype)}
-
-
-def _with_column_gains(base: BaseTensors, gains: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:
-    """The packed tensors that multiply each column of the weight by its gain. The kernel divides by the smoothing."""
-    device, largest = gains.device, torch.finfo(dtype).max
-    down = packing.pack_down((packing.unpack_down(base.get("proj_down", device)) * gains).to(dtype))
-    smooth = (base.get("smooth_factor", device) / packing.pack_vector(gains)).clamp(-largest, largest)
-    return {"proj_down": down, "smooth_factor": smooth.to(dtype)}

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from loragraft.deltas import Relative
-from loragraft.layers.nunchaku import packing
-from loragraft.layers.nunchaku.base_tensors import GELU_SHIFT, BaseTensors, fold_record
+from loragraft.layers.nunchaku.base_tensors import BaseTensors, fold_record
 from loragraft.layers.nunchaku.diffusers_names import renamed_parts, without_scale_ones
 from loragraft.layers.nunchaku.fold import FoldRoute
 from loragraft.layers.nunchaku.fused_inputs import find_fused_input
@@ -83,19 +82,10 @@ class W4A4Layer(NunchakuLinearLayer):
         return vars(self.module).get("act_unsigned", False)
 
     def dequantize(self) -> Tensor:
-        base, device = self.base_tensors(), self.device
-        up, down = packing.unpack_up(base.get("proj_up", device)), packing.unpack_down(base.get("proj_down", device))
-        return base.quantized_part(device).addmm_(up.float(), down.float())
+        return self.base_tensors().w4a4_weight(self.device)
 
     def bias(self) -> Tensor | None:
-        base, device = self.base_tensors(), self.device
-        packed = base.optional("bias")
-        if packed is None:
-            return None
-        bias = packing.unpack_vector(packed.to(device, torch.float32))
-        if self.unsigned and self.fused_input:  # the stored bias also cancels the shift of the input
-            return bias + GELU_SHIFT * base.quantized_part(device).sum(1)
-        return bias
+        return self.base_tensors().w4a4_bias(self.device, shifted=self.unsigned and self.fused_input is not None)
 
 
 class ZImageQKVLayer(W4A4Layer):
@@ -139,10 +129,7 @@ class W4A16Layer(NunchakuLinearLayer):
         return self.module.wscales.dtype
 
     def dequantize(self) -> Tensor:
-        base, device = self.base_tensors(), self.device
-        scales, zeros = (base.get(name, device).T.float()[..., None] for name in ("wscales", "wzeros"))
-        codes = packing.unpack_awq_codes(base.get("qweight", device))
-        return codes.view(*scales.shape[:2], -1).float().mul_(scales).add_(zeros).flatten(1)
+        return self.base_tensors().awq_weight(self.device)
 
     def bias(self) -> Tensor | None:
         """The bias as diffusers' layer has it, and so as adapters know it."""

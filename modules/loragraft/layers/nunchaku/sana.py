@@ -6,6 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from torch import Tensor
+
+from loragraft.errors import AdapterError
 from loragraft.layers.nunchaku import diffusers_names
 from loragraft.layers.nunchaku.cpp_layer import CppLayer, cpp_blocks_location
 from loragraft.routes.base import Route
@@ -23,6 +26,9 @@ class SanaLayer(CppLayer):
     @property
     def routes(self) -> Sequence[Route]:
         return ()
+
+    def dequantize(self) -> Tensor:
+        raise AdapterError(f"{self.key}: {self.refusal}")
 
 
 def sana_layers(root: Any, top: Location, layers: list[Layer]) -> Sequence[Layer]:

@@ -17,13 +17,13 @@ MAX_RANK = 1024
 """The kernels' limit (`MAX_RANK` in lora.cuh). Nothing checks it there: past it they return garbage."""
 
 
-def fold_cost(size: tuple[int, int], terms: Sequence[Term], free_ranks: int, gains: bool) -> float | None:
+def fold_cost(size: tuple[int, int], terms: Sequence[Term], free_ranks: int) -> float | None:
     """The share of a W4A4 layer's time that these terms add, or None if they can't be folded."""
     low_rank = [term for term in terms if isinstance(term, LowRank)]
     others = [term for term in terms if not isinstance(term, LowRank)]
     if any(term.shape != size for term in terms) or sum(term.rank for term in low_rank) > free_ranks:
         return None
-    if others and not (gains and _are_gains(others)):
+    if others and not _are_gains(others):
         return None
     # The channel multiplies in 16 bits, at about a quarter of the 4-bit product's rate.
     return 4 * sum(term.flops for term in low_rank) / (size[0] * size[1])
