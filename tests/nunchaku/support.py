@@ -79,3 +79,16 @@ def dora(name, weight, axis, seed=0):
     key = "lycoris_" + name.replace(".", "_")
     tensors = {f"{key}.lora_up.weight": up, f"{key}.lora_down.weight": down, f"{key}.dora_scale": magnitude}
     return tensors, (weight + up @ down) * magnitude / norms
+
+
+def lokr(source, names=None, factor=4, size=0.5):
+    """Tensors of a full-rank LoKr on a float model's block linears, and the changes it means."""
+    tensors, changes = {}, {}
+    for index, (name, layer) in enumerate(flavours.block_linears(source).items()):
+        if names is None or name in names:
+            rows, columns = layer.weight.shape
+            w1, w2 = noise(factor, factor, seed=2 * index), noise(rows // factor, columns // factor, seed=2 * index + 1)
+            key, w1 = "lycoris_" + name.replace(".", "_"), w1 * size / columns**0.5
+            tensors |= {f"{key}.lokr_w1": w1, f"{key}.lokr_w2": w2}
+            changes[f"{name}.weight"] = torch.kron(w1, w2)
+    return tensors, changes

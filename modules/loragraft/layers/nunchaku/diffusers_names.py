@@ -57,6 +57,8 @@ def renamed_parts(layer: Layer) -> list[Part]:
     match = Z_IMAGE_MLP.fullmatch(layer.name)
     if match and _is_z_image(layer.lineage[-1]):
         return stacked_parts(match[1], ("w2",) if match[2] == "2" else ("w3", "w1"), layer.size)
+    if leaf == "w13" and "ComfyNunchakuZImageFeedForward" in class_names(parent):
+        return stacked_parts(prefix, ("w3", "w1"), layer.size)
     if hasattr(parent, "mlp_fc2") and hasattr(parent, "qkv_proj"):
         return _flux2_single(layer, prefix, leaf, parent)
     if hasattr(parent, "mlp_fc2") and hasattr(parent, "act_mlp"):  # a FLUX.1 single block

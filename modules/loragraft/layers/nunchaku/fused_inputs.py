@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
+from loragraft.layers.nunchaku.branch import MLP_FUNCTIONS, QKV_FUNCTIONS, FunctionSlot, fused_function_slots
 from loragraft.layers.subclasses import class_names
 from loragraft.routes.intercept import bare_forward
 from loragraft.routes.layer import InputView
@@ -26,12 +27,13 @@ class FusedInput:
     """Where the input of a layer inside a fused kernel can be seen. `W4A4Layer` gives capture a view of it.
 
     The input is that `argument` (position, keyword) of the module `caller`. For the second layer of an MLP it is
-    recomputed from that argument, through `fc1` and a GELU.
+    recomputed from that argument, through `fc1` and a GELU. `mlp_owner` runs the fused MLP; None for a QKV layer.
     """
 
     caller: weakref.ref[nn.Module]
     argument: tuple[int, str] = IMAGE
     fc1: weakref.ref[Any] | None = None
+    mlp_owner: weakref.ref[nn.Module] | None = None
 
     @property
     def description(self) -> str:
@@ -40,6 +42,11 @@ class FusedInput:
     def view(self) -> InputView | None:
         caller = self.caller()
         return None if caller is None else InputView(caller, self._pick, self._hidden if self.fc1 else None)
+
+    def function_slots(self) -> list[FunctionSlot]:
+        """Where the fused function that runs the layer is looked up; nowhere if it is not one that we know."""
+        owner = (self.mlp_owner or self.caller)()
+        return [] if owner is None else fused_function_slots(owner, MLP_FUNCTIONS if self.mlp_owner else QKV_FUNCTIONS)
 
     def _pick(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         position, keyword = self.argument
@@ -60,13 +67,16 @@ def find_fused_input(name: str, lineage: Sequence[Any]) -> FusedInput | None:
     leaf, parent = name.rpartition(".")[2], lineage[1]
     if leaf in QKV_INPUTS and hasattr(parent, "processor") and not class_names(parent) & CALL_THEIR_QKV:
         return FusedInput(weakref.ref(parent), QKV_INPUTS[leaf])
+    if leaf == "qkv" and "ComfyNunchakuZImageAttention" in class_names(parent):
+        return FusedInput(weakref.ref(parent), (0, "x"))
     if leaf in ("mlp_fc1", "mlp_fc2") and hasattr(parent, "act_mlp"):  # a single block's attention reads the same rows
-        return FusedInput(weakref.ref(parent.attn), fc1=weakref.ref(parent.mlp_fc1) if leaf == "mlp_fc2" else None)
+        fc1 = weakref.ref(parent.mlp_fc1) if leaf == "mlp_fc2" else None
+        return FusedInput(weakref.ref(parent.attn), fc1=fc1, mlp_owner=weakref.ref(parent))
     if f".{name}".endswith(".net.0.proj") and _is_fused(lineage[3]):
-        return FusedInput(weakref.ref(lineage[3]))
+        return FusedInput(weakref.ref(lineage[3]), mlp_owner=weakref.ref(lineage[3]))
     if f".{name}".endswith(".net.2") and _is_fused(lineage[2]):
         mlp = lineage[2]
-        return FusedInput(weakref.ref(mlp), fc1=weakref.ref(mlp.net[0].proj))
+        return FusedInput(weakref.ref(mlp), fc1=weakref.ref(mlp.net[0].proj), mlp_owner=weakref.ref(mlp))
     return None
 
 

@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from loragraft.deltas import Relative
 from loragraft.layers.nunchaku.base_tensors import BaseTensors, fold_record
+from loragraft.layers.nunchaku.branch import KernelBranchRoute, UnfusingRoute, ZImageBranchRoute
 from loragraft.layers.nunchaku.diffusers_names import renamed_parts, without_scale_ones
 from loragraft.layers.nunchaku.fold import FoldRoute
 from loragraft.layers.nunchaku.fused_inputs import find_fused_input
 from loragraft.layers.nunchaku.qwen_offload import qwen_offload_device
 from loragraft.layers.subclasses import class_names
-from loragraft.routes.base import Mount, Route
-from loragraft.routes.branch import Branch, LinearBranch
-from loragraft.routes.intercept import InterceptorMount
+from loragraft.routes.base import Route
 from loragraft.routes.layer import InputView, Layer, Location, Part
-from loragraft.routes.stack import Stack, StackLoader
 
 
 class NunchakuLinearLayer(Layer):
@@ -39,6 +36,13 @@ class NunchakuLinearLayer(Layer):
     def base_tensors(self) -> BaseTensors:
         return BaseTensors(self.lineage, self.prefix)
 
+    def added_bias(self) -> Tensor | None:
+        """What the forward gives for an input of zeros."""
+        return self.bias()
+
+    def remove_inherited(self) -> None:
+        self.base_tensors().unfold()
+
     def identity(self) -> Sequence[Tensor]:
         return (self.base_tensors().get("qweight"),)
 
@@ -47,7 +51,7 @@ class W4A4Layer(NunchakuLinearLayer):
     """An `SVDQW4A4Linear`, with INT4 or NVFP4 weights and activations. Discovery makes one for each such module.
 
     Its weight is `wcscales * codes * wscales / smooth_factor + proj_up @ proj_down`. If a fused kernel runs it in place
-    of its `forward`, a branch would never run, so it can only fold.
+    of its `forward`, a branch has to unfuse it. Under a caller that we can't unfuse, it can only fold.
     """
 
     kind = "nunchaku-w4a4"
@@ -66,7 +70,14 @@ class W4A4Layer(NunchakuLinearLayer):
 
     @property
     def routes(self) -> Sequence[Route]:
-        return (FoldRoute(), _ContiguousBranchRoute(in_reserve=True)) if self.fused_input is None else (FoldRoute(),)
+        if self.fused_input is None:
+            return FoldRoute(), KernelBranchRoute(in_reserve=True)
+        slots = self.fused_input.function_slots()
+        if slots and hasattr(self.module, "forward_quant"):
+            return FoldRoute(), UnfusingRoute(slots)
+        if type(self.module).__module__.startswith("nunchaku_lite"):  # its FLUX.1 calls an MLP's layers (a07fa2d)
+            return FoldRoute(), KernelBranchRoute(in_reserve=True)
+        return (FoldRoute(),)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -105,7 +116,7 @@ class ZImageQKVLayer(W4A4Layer):
 
     @property
     def routes(self) -> Sequence[Route]:
-        return (FoldRoute(),)
+        return FoldRoute(), ZImageBranchRoute(in_reserve=True)
 
 
 class W4A16Layer(NunchakuLinearLayer):
@@ -122,7 +133,7 @@ class W4A16Layer(NunchakuLinearLayer):
 
     @property
     def routes(self) -> Sequence[Route]:
-        return (_ContiguousBranchRoute(),)
+        return (KernelBranchRoute(),)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -140,26 +151,3 @@ class W4A16Layer(NunchakuLinearLayer):
     def added_bias(self) -> Tensor | None:
         """The bias that the kernel adds. In a modulation layer it includes the 1 of `1 + scale`."""
         return super().bias()
-
-
-class _ContiguousBranchRoute(Branch):
-    """The branch route that Nunchaku's layers offer the planner.
-
-    A term that rotates or scales the input calls the layer on a tensor that the branch has made. Nunchaku's kernels
-    ignore strides and dtypes, and return garbage unless it is contiguous and of the layer's dtype.
-    """
-
-    def build(self, layer: Layer, stack: Stack) -> Mount:
-        if not any(isinstance(term, Relative) for term in stack.others):
-            return super().build(layer, stack)
-        branch = _ContiguousLinearBranch(layer, StackLoader(stack, layer.device, layer.dtype), stack)
-        if isinstance(layer, W4A16Layer):
-            branch.base_bias = layer.added_bias()
-        return InterceptorMount(layer.module, branch)
-
-
-class _ContiguousLinearBranch(LinearBranch):
-    """The branch that `_ContiguousBranchRoute` builds for such terms. It converts each input for the kernel."""
-
-    def run_relative(self, forward: Callable[[Tensor], Tensor], x: Tensor, held: Any) -> Tensor:
-        return super().run_relative(lambda rows: forward(rows.to(x.dtype).contiguous()), x, held)

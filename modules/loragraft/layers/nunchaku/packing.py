@@ -128,3 +128,17 @@ def unpack_awq_codes(qweight: Tensor) -> Tensor:
     rows, columns = qweight.shape[0] * 4, qweight.shape[1] * 2
     layout = _Layout((rows // 4, 4, columns // 64, 2, 4, 4, 2), (0, 2, 1, 3, 5, 6, 4))
     return layout.unpack(_nibbles(qweight)).reshape(rows, columns)
+
+
+def unpack_rotary(packed: Tensor) -> Tensor:
+    """A fused QKV kernel's rotations as (padded tokens, 64, 2): a sine and a cosine for each pair of a head."""
+    return _Layout((-1, 2, 8, 16, 4, 2), (0, 3, 2, 4, 1, 5)).unpack(packed).reshape(-1, 64, 2)
+
+
+def attention_tiles(values: Tensor, role: str) -> Tensor:
+    """(heads, tokens, 128) in the order in which the float16 attention reads its "q", "k" or "v"."""
+    heads, tokens, _ = values.shape
+    if role == "v":
+        return _Layout((heads, tokens // TILE, 2, 4, 2, 8, 2, 8), (0, 1, 5, 7, 3, 6, 2, 4)).pack(values)
+    order = (0, 1, 4, 3, 6, 5, 2, 7) if role == "q" else (0, 1, 4, 3, 6, 2, 5, 7)
+    return _Layout((heads, tokens // TILE, 2, 8, 8, 2, 4, 2), order).pack(values)

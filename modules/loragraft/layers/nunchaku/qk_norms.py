@@ -7,12 +7,11 @@ from typing import Any
 
 from torch import nn
 
-from loragraft.layers.nunchaku.fused_inputs import QKV_INPUTS
 from loragraft.layers.nunchaku.linear import W4A4Layer, ZImageQKVLayer
 from loragraft.layers.plain import ParameterLayer
 from loragraft.routes.layer import Layer, Location, Part
 
-NORMS = ("norm_q", "norm_k", "norm_added_q", "norm_added_k")
+NORMS = ("norm_q", "norm_k", "norm_added_q", "norm_added_k", "q_norm", "k_norm")
 
 
 class _FusedNorm(ParameterLayer):
@@ -36,8 +35,8 @@ def fused_qk_norms(root: nn.Module, top: Location, layers: list[Layer]) -> Seque
     """Correct the norms that sit beside a fused QKV layer, and add those that Z-Image has moved."""
     uncalled: set[str] = set()
     for layer in layers:
-        attention, dot, leaf = layer.name.rpartition(".")
-        if isinstance(layer, W4A4Layer) and layer.fused_input is not None and leaf in QKV_INPUTS:
+        attention, dot, _ = layer.name.rpartition(".")
+        if isinstance(layer, W4A4Layer) and layer.fused_input is not None and layer.fused_input.mlp_owner is None:
             uncalled.update(attention + dot + norm for norm in NORMS)
     corrected: list[Layer] = []
     for layer in layers:
