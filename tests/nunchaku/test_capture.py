@@ -9,7 +9,7 @@ from tests.nunchaku.flavours import run
 from tests.nunchaku.layouts import read
 from tests.nunchaku.recordings import error
 from tests.nunchaku.support import attach, lora, state, write
-from tests.nunchaku.test_flavours import REPEATS, T0, make, named
+from tests.nunchaku.test_flavours import REPEATS, T0, checkpoint_of, make, named
 
 
 def input_rms(architecture, source):
@@ -23,12 +23,13 @@ def input_rms(architecture, source):
     return {name: x.flatten(0, -2).square().mean(0).sqrt() for name, x in seen.items() if x.ndim == 3}
 
 
-@pytest.mark.parametrize("flavour", [*named("flux v2", "qwen", "z-image 1.2"), "real lite flux2", "real lite z-image"])
-def test_statistics_are_those_of_the_float_model(flavour):
+@pytest.mark.parametrize("flavour", [*named("flux v", "qwen", "z-image 1.2"), "real lite flux2", "real lite z-image"])
+def test_statistics_are_those_of_the_float_model(tmp_path, flavour):
     architecture, source, model = make(flavour)
     if hasattr(model, "set_offload"):
         model.set_offload(True)
-    base, before, graft = run(architecture, model), state(model), attach(model, calibration="rms")
+    checkpoint = checkpoint_of(model, tmp_path)
+    base, before, graft = run(architecture, model), state(model), attach(model, checkpoint, calibration="rms")
     with graft.calibrating():
         assert error(run(architecture, model), base) <= REPEATS
     assert state(model) == before
@@ -50,7 +51,7 @@ def test_the_report_says_what_weighted_each_layer(tmp_path):
 
 
 @pytest.mark.parametrize("flavour", named("flux v1"))
-def test_flux_v1_is_weighted_by_its_smoothing(tmp_path, flavour):
+def test_flux_v1_is_weighted_by_its_smoothing_until_it_is_calibrated(tmp_path, flavour):
     _, source, model = make(flavour)
     names = [f"{T0}.norm1.linear", f"{T0}.ff.net.0.proj"]
     tensors, changes = lora(source, names, rank=32)
@@ -61,6 +62,32 @@ def test_flux_v1_is_weighted_by_its_smoothing(tmp_path, flavour):
     assert (modulation.weighting, mlp.weighting) == (None, "smoothing")
     lost = error((build.dense_weight(layer) - base) * smooth, changes[f"{names[1]}.weight"] * smooth) ** 2
     assert lost == pytest.approx(1 - mlp.retained, rel=5e-3)
+
+
+@pytest.mark.parametrize("has_file", [True, False])
+def test_flux_v1_is_captured_by_ordinary_steps_and_then_left_alone(tmp_path, has_file):
+    architecture, source, model = make("flux v1")
+    checkpoint, before = checkpoint_of(model, tmp_path) if has_file else None, state(model)
+    graft = attach(model, checkpoint, capture=True, mode="svd", rank=16)
+    for _ in range(48):
+        run(architecture, model)
+    assert graft.calibrator.status().state == "stored" and state(model) == before
+    replayed = "covariance (replayed tokens)"
+    leaves = {"norm1.linear": "covariance", "attn.to_q": replayed, "ff.net.2": replayed if has_file else "smoothing"}
+    path = write(tmp_path / "a.safetensors", lora(source, [f"{T0}.{leaf}" for leaf in leaves], rank=64)[0])
+    assert {row.name.removeprefix(f"{T0}."): row.weighting for row in graft.apply({path: 1}).layers} == leaves
+
+
+def test_a_calibration_of_flux_v2_serves_v1_of_the_same_file(tmp_path):
+    architecture, _, v2 = make("flux v2")
+    graft = attach(v2)
+    with graft.calibrating():
+        run(architecture, v2)
+    v1 = make("flux v1")[2]
+    served = attach(v1, checkpoint_of(v1, tmp_path), capture=True)
+    calibration = served.calibrator.current()
+    assert calibration.id == graft.calibrator.current().id and served.calibrator.status().state == "stored"
+    assert all(calibration.of(layer) for layer in served.model.layers if layer.quantized)
 
 
 def test_the_built_in_model_draws_with_both_adapters():

@@ -15,6 +15,7 @@ generations, ends after about 48 denoiser forwards, and must not slow them. So i
 capture      `Capture`: installs the hooks, and decides what to do with each call
 hooks        getting a module's input, also from inside a compiled graph
 inputs       each layer's state, its input as rows, and which layers share an input (2)
+replay       layers whose inputs no hook can see, and that are run again on a few tokens
 schedule     which calls are sampled (1), counting forwards, and which hooks are on (4)
 accumulator  from a call's rows to its layer's sums, and from those to statistics; small inputs (3)
 sketch       the arithmetic of the sums

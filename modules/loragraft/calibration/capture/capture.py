@@ -23,6 +23,7 @@ from loragraft.calibration.capture.inputs import (
     share_equal_inputs,
     view_of,
 )
+from loragraft.calibration.capture.replay import ReplayedLayers
 from loragraft.calibration.capture.schedule import HookScheduler
 from loragraft.calibration.statistics import Statistic, layer_key
 from loragraft.routes.placement import Placement, WeightWatch
@@ -31,7 +32,7 @@ from loragraft.solver.precision import no_autocast
 if TYPE_CHECKING:
     from loragraft.layers.discovery import Model
     from loragraft.routes.base import Mount
-    from loragraft.routes.layer import Layer
+    from loragraft.routes.layer import InputReplay, Layer, ReplayedInputs
 
 log = logging.getLogger("loragraft")
 MAX_VALUES = 2**27
@@ -89,6 +90,7 @@ class Capture:
                 hook = input_hook(view.module, view.pick, partial(self._on_input, source))
                 _install(hook, undo)
                 hooks.setdefault(layer.component, {})[source] = hook
+            self._watch_replays(undo)
             for name, root in self._model.roots.items():
                 if name in self._model.denoisers and name in hooks:
                     self._schedulers[name] = HookScheduler(hooks[name], self._resumed)
@@ -133,6 +135,26 @@ class Capture:
             for source in self._sources:
                 keys.setdefault(source.shares_with or source, []).append(source.key)
             return self._accumulator.snapshot(keys)
+
+    def _watch_replays(self, undo: ExitStack) -> None:
+        replays: dict[InputReplay, list[Layer]] = {}
+        for layer in self._model.layers:
+            if layer.input_replay is not None and layer.component in self._fingerprints:
+                replays.setdefault(layer.input_replay, []).append(layer)
+        for replay, layers in replays.items():
+            replayed = ReplayedLayers(layers, self._fingerprints[layers[0].component], self._resumed)
+            self._sources += replayed.sources.values()
+            for mount in replay.watch(partial(self._on_replay, replayed, layers[0].device)):
+                _install(mount, undo)
+
+    def _on_replay(self, layers: ReplayedLayers, device: torch.device, inputs: ReplayedInputs) -> None:
+        def add_all() -> None:
+            for source, rows in layers.rows(inputs):
+                self._accumulator.add(source, rows, often=False)
+
+        with self._lock, torch.inference_mode(), no_autocast():
+            if self.running:
+                self._attempt(None, device, add_all)
 
     def _on_input(self, source: LayerInput, x: Tensor, compiled: bool) -> None:
         """Runs on every call of a hooked layer: sample it if it is due, and count it towards a forward."""

@@ -19,6 +19,7 @@ from loragraft.layers.nunchaku import diffusers_names, packing
 from loragraft.layers.nunchaku.cpp_layer import CppLayer, cpp_blocks_location
 from loragraft.layers.nunchaku.flux_v1_checkpoint import FluxV1Checkpoint, FluxV1Tensors, find_checkpoint
 from loragraft.layers.nunchaku.flux_v1_fold import FluxV1FoldRoute
+from loragraft.layers.nunchaku.flux_v1_replay import FluxV1Replay
 from loragraft.layers.nunchaku.gains import rescaled_tensors
 from loragraft.layers.nunchaku.packed_tensors import FACTORS
 from loragraft.layers.nunchaku.stack_factors import MAX_RANK, StackFactors, fold_cost
@@ -47,6 +48,8 @@ class FluxV1Layer(CppLayer):
 
     partner: FluxV1Layer | None = None
     """The other layer of its MLP. The C++ side aborts the process unless the two have one rank."""
+
+    input_note: str | None = "replayed tokens"
 
     def __init__(
         self, location: Location, shape: tuple[int, ...], parts: Sequence[Part], checkpoint: FluxV1Checkpoint | str
@@ -131,6 +134,8 @@ class FluxV1Modulation(FluxV1Layer):
     Unlike the Python AWQ layer it has a low-rank channel, which starts empty. Its factors and bias are not permuted.
     """
 
+    input_note = None
+
     def dequantize(self) -> Tensor:
         base, device = self.base_tensors(), self.device
         weight, down = base.awq_weight(device), base.get("proj_down", device)
@@ -211,6 +216,10 @@ def flux_v1_layers(root: Any, top: Location, layers: list[Layer]) -> Sequence[La
         if name.endswith("fc1"):
             second = inside[name.removesuffix("1") + "2"]
             first.partner, second.partner = second, first
+    linears = [layer for layer in inside.values() if layer.quantized]
+    replay = FluxV1Replay(linears, [layer for layer in linears if isinstance(layer, FluxV1Modulation)])
+    for layer in linears:
+        layer.input_replay = replay
     outside = [layer for layer in layers if not layer.name.partition(".")[0].endswith("_blocks")]
     return [*outside, *inside.values()]
 

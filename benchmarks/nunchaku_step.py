@@ -1,0 +1,124 @@
+"""A step on Nunchaku's real INT4 kernels, with each kind of adapter. It needs a GPU, nunchaku, and 8 GB of disk.
+
+    python -m benchmarks.nunchaku_step [v2] [v1] [capture]
+
+Two double and four single blocks of FLUX.1 with random weights, on 4,608 tokens, with an adapter on all their linears.
+A LoKr's values are random too, which is the worst case for a fold. `capture` runs all 57 blocks of FLUX v1.
+"""
+
+from __future__ import annotations
+
+import statistics
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import loragraft
+from benchmarks.nunchaku_switch import seconds
+from tests.nunchaku import compiled
+
+ROUNDS = 5
+CASES = (
+    ("lora", 32, {}),
+    ("lora", 256, {}),
+    ("dora", 32, {}),
+    ("lokr", 8, {}),
+    ("lokr", 8, {"keep": 0.0}),
+    ("lokr", 4, {}),
+    ("lokr", 4, {"keep": 0.0}),
+)
+
+
+def median_time(step: Callable[[], object]) -> float:
+    step()
+    return statistics.median(seconds(step) for _ in range(ROUNDS))
+
+
+def first_blocks(model: Any) -> Callable[[], None]:
+    """FLUX v1's step through the blocks that the adapters are on. Its C++ object can't be made with fewer than 57."""
+    blocks, inputs = model.transformer_blocks[0], compiled.inputs()
+    sin_cos = model.pos_embed(torch.cat([inputs["txt_ids"], inputs["img_ids"]]))[0]
+    image, text = model.x_embedder(inputs["hidden_states"]), model.context_embedder(inputs["encoder_hidden_states"])
+    temb, cut = model.time_text_embed(inputs["timestep"].to(image), inputs["pooled_projections"]), text.shape[1]
+    *rotations, joint_rotary = map(blocks.pack_rotemb, (sin_cos[:, cut:], sin_cos[:, :cut], sin_cos))
+
+    def step() -> None:
+        streams = image, text
+        for index in range(compiled.LIVE[0]):
+            streams = blocks.m.forward_layer(index, *streams, temb, *rotations)
+        joint = torch.cat(streams[::-1], 1)
+        for index in range(compiled.LIVE[1]):
+            joint = blocks.m.forward_single_layer(index, joint, temb, joint_rotary)
+
+    return step
+
+
+def compare(model: Any, step: Callable[[], object], checkpoint: Path) -> None:
+    bare = median_time(step)
+    print(f"  bare: {1000 * bare:.1f} ms", flush=True)
+    graft = loragraft.attach(model, loragraft.Settings(capture=False), checkpoint=checkpoint)
+    for family, number, settings in CASES:
+        path = checkpoint.with_name(f"{family}{number}.safetensors")
+        if not path.exists():
+            compiled.write_adapter(path, family, number)
+        graft.settings = loragraft.Settings(capture=False, **settings)
+        report = graft.apply({path: 1})
+        kept = [row.retained for row in report.layers]
+        routes = "+".join(sorted({row.route for row in report.layers}))
+        print(
+            f"  {family} {number} {settings or ''}: {median_time(step) / bare:.3f}×, {routes}, keeps "
+            f"{statistics.mean(kept):.0%} (worst {min(kept):.0%}), applied in {report.seconds:.2f} s",
+            flush=True,
+        )
+        graft.apply({})
+        if family == "lora" and hasattr(model, "update_lora_params"):
+            loading = seconds(model.update_lora_params, str(path))
+            print(f"    nunchaku's own loader: {median_time(step) / bare:.3f}×, applied in {loading:.2f} s")
+            model.reset_lora()
+    print(f"  bare again: {median_time(step) / bare:.3f}×")
+    graft.detach()
+
+
+def capture(model: Any, checkpoint: Path) -> None:
+    """Of a capture's 48 steps, the first and about every sixth are replayed."""
+    step = partial(model, **compiled.inputs())
+    step()
+    bare = seconds(step)
+    with tempfile.TemporaryDirectory() as folder:
+        settings, grafts = loragraft.Settings(data_dir=folder), []
+        attaching = seconds(lambda: grafts.append(loragraft.attach(model, settings, checkpoint=checkpoint)))
+        torch.cuda.reset_peak_memory_stats()
+        held = torch.cuda.memory_allocated()
+        replayed, other = seconds(step), seconds(step)
+        peak = (torch.cuda.max_memory_allocated() - held) / 1e6
+        print(f"  attach {attaching:.2f} s; a step: bare {bare:.2f} s, replayed {replayed:.2f}, others {other:.2f}")
+        print(f"  torch's peak memory: {peak:.0f} MB over the model's", flush=True)
+        grafts[0].detach()
+
+
+def main(parts: list[str]) -> None:
+    print(torch.cuda.get_device_name(), f"torch {torch.__version__}")
+    with tempfile.TemporaryDirectory() as folder:
+        if "v2" in parts:
+            print("FLUX V2")
+            checkpoint = compiled.write_checkpoint(Path(folder, "small.safetensors"), compiled.LIVE)
+            model = compiled.load_v2(checkpoint)
+            compare(model, partial(model, **compiled.inputs()), checkpoint)
+        if {"v1", "capture"} & set(parts):
+            print("FLUX v1")
+            checkpoint = compiled.write_checkpoint(Path(folder, "whole.safetensors"), compiled.WHOLE)
+            model = compiled.load_v1(checkpoint)
+            if "v1" in parts:
+                compare(model, first_blocks(model), checkpoint)
+            if "capture" in parts:
+                capture(model, checkpoint)
+
+
+if __name__ == "__main__":
+    with torch.no_grad():
+        main(sys.argv[1:] or ["v2", "v1", "capture"])

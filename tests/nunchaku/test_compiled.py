@@ -1,0 +1,144 @@
+"""Nunchaku's real C++ and kernels, against the float model with the same weights. It needs a GPU and nunchaku."""
+
+import importlib.util
+
+import pytest
+import torch
+from diffusers import FluxTransformer2DModel
+
+from tests.nunchaku import compiled, flavours
+from tests.nunchaku.recordings import error
+from tests.nunchaku.support import attach
+
+pytestmark = pytest.mark.skipif(
+    not (torch.cuda.is_available() and importlib.util.find_spec("nunchaku")), reason="needs a GPU and nunchaku"
+)
+FAMILIES = [("lora", 20), ("dora", 8), ("thin lokr", 8), ("loha", 4), ("ia3", 0), ("glora", 8), ("oft", 4)]
+
+
+@torch.no_grad()
+def run(model):
+    return model(**compiled.inputs(528, 112))[0].float().cpu()
+
+
+class Subject:
+    """A Nunchaku model beside its float model. `noise` is how far apart they are without an adapter."""
+
+    def __init__(self, model, plain, checkpoint, **settings):
+        self.model, self.plain = model, plain
+        self.graft, self.exact = attach(model, checkpoint, **settings), attach(plain, mode="exact")
+        self.bare, self.plain_bare = run(model), run(plain)
+        self.noise = error(self.bare, self.plain_bare)
+
+    def check(self, request):
+        report = self.graft.apply(request)
+        self.exact.apply(request)
+        target = run(self.plain)
+        distance, effect = error(run(self.model), target), error(self.plain_bare, target)
+        print(f"error {distance:.3f}, without an adapter {self.noise:.3f}, effect {effect:.3f}")
+        assert not report.skipped
+        assert distance < min(1.5 * self.noise, effect / 2)
+        return report
+
+    def check_removal(self):
+        """Two runs of an untouched model differ, as its kernels sum atomically and 4-bit rounding spreads that."""
+        self.graft.apply({})
+        assert error(run(self.model), self.bare) < self.noise
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    path = compiled.write_checkpoint(tmp_path_factory.mktemp("whole") / "flux.safetensors", compiled.WHOLE)
+    yield path
+    path.unlink()  # 7 GB
+
+
+@pytest.fixture(scope="module")
+def v1(checkpoint):
+    return compiled.load_v1(checkpoint)
+
+
+@pytest.fixture(scope="module")
+def v2(tmp_path_factory):
+    path = tmp_path_factory.mktemp("live") / "flux.safetensors"
+    return compiled.load_v2(compiled.write_checkpoint(path, compiled.LIVE))
+
+
+@pytest.fixture(scope="module")
+def plain(v2):
+    with torch.device(compiled.DEVICE):
+        model = FluxTransformer2DModel(**compiled.config(compiled.LIVE)).to(compiled.DTYPE).requires_grad_(False)
+    sites, linears = attach(v2).model.components[""].sites, flavours.block_linears(model)
+    model.load_state_dict({key: tensor for key, tensor in v2.state_dict().items() if "linear.q" not in key}, False)
+    for name, layer in linears.items():
+        layer.weight.copy_(sites[name].weight())
+        layer.bias.copy_(sites[name].bias())
+    return model
+
+
+@pytest.mark.parametrize("only", ["single_transformer_blocks.0.proj_out", "ff.net.0.proj"])
+def test_v1_takes_a_lora_on_one_layer_of_an_mlp(v1, plain, checkpoint, tmp_path, only):
+    subject = Subject(v1, plain, checkpoint)
+    subject.check({compiled.write_adapter(tmp_path / "a.safetensors", "lora", 16, only): 3})
+    subject.check_removal()
+
+
+def test_v1_switches_through_every_family(v1, plain, checkpoint, tmp_path):
+    subject, paths = Subject(v1, plain, checkpoint), []
+    for family, number in FAMILIES:
+        print(family, end=": ")
+        paths.append(compiled.write_adapter(tmp_path / f"{family}.safetensors", family, number))
+        subject.check({paths[-1]: 1})
+    for request in ({paths[0]: 0.7}, {paths[0]: -1}, {paths[0]: 0.5, paths[1]: 0.8}):
+        subject.check(request)
+    subject.check_removal()
+
+
+@pytest.mark.parametrize("attention", ["flashattn2", "nunchaku-fp16"])
+def test_v2_carries_a_lokr_and_a_rotation_exactly(v2, plain, tmp_path, attention):
+    for block in (*v2.transformer_blocks, *v2.single_transformer_blocks):
+        block.attn.set_processor(attention)
+    subject = Subject(v2, plain, None)
+    for family, number in (("lokr", 8), ("oft", 1000), ("dora", 8)):
+        report = subject.check({compiled.write_adapter(tmp_path / f"{family}.safetensors", family, number): 1})
+        assert min(row.retained for row in report.layers) >= 0.95
+    subject.check_removal()
+
+
+def test_v1_captures_what_v2_does(v1, v2, checkpoint, tmp_path):
+    statistics = []
+    for index, model in enumerate((v1, v2)):
+        graft = attach(model, checkpoint, calibration="rms", data_dir=tmp_path / str(index))
+        with graft.calibrating():
+            run(model)
+        found = {layer.name: graft.calibrator.current().of(layer) for layer in graft.model.layers if layer.quantized}
+        statistics.append(found)
+    errors = {name: error(statistics[0][name].rms, each.rms) for name, each in statistics[1].items()}
+    print(sorted((round(value, 2), name) for name, value in errors.items())[::-6])
+    assert None not in statistics[0].values() and max(errors.values()) < 0.25
+
+
+def test_v1_and_v2_of_one_file_share_a_fingerprint(v1, checkpoint):
+    fingerprint = attach(compiled.load_v2(checkpoint)).calibrator.fingerprint
+    assert attach(v1, checkpoint).calibrator.fingerprint == fingerprint
+
+
+def test_v1_under_ip_adapters_wrapper(v1, plain, checkpoint, tmp_path):
+    """The wrapper has no weights here, so it is put on only while adapters are changed."""
+    from nunchaku.models.ip_adapter.utils import IPA_TransformerBlocks
+
+    subject, blocks = Subject(v1, plain, checkpoint), v1.transformer_blocks
+    subject.check({compiled.write_adapter(tmp_path / "a.safetensors", "lora", 8): 1})
+    v1.transformer_blocks = torch.nn.ModuleList([IPA_TransformerBlocks(transformer=v1, device=v1.device)])
+    try:
+        subject.graft.apply({})
+    finally:
+        v1.transformer_blocks = blocks
+    assert error(run(v1), subject.bare) < subject.noise
+
+
+def test_v1_under_its_own_offload(plain, checkpoint, tmp_path):
+    subject = Subject(compiled.load_v1(checkpoint, offload=True), plain, checkpoint, data_dir=tmp_path)
+    with subject.graft.calibrating():
+        subject.check({compiled.write_adapter(tmp_path / "a.safetensors", "dora", 8): 1})
+    subject.check_removal()
