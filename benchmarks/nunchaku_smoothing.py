@@ -1,4 +1,4 @@
-"""Whether a Nunchaku layer's `smooth_factor` can stand in for calibration, as FLUX v1's hidden inputs would need.
+"""Whether a Nunchaku layer's `smooth_factor` can stand in for calibration on FLUX v1, and what a capture adds.
 
     python benchmarks/nunchaku_smoothing.py
 
@@ -6,24 +6,31 @@ The factors are made as SVDQuant makes them: max|x|^a / max|w|^b per input chann
 0 or 1 - a. A change is then compressed under each weighting, by exact SVD: the built-in model's LoKr, and DistilBERT's
 fine-tune on SST-2, which is downloaded. The figure is the error energy at each layer's output on prompts that nothing
 was fitted to, over that of plain SVD; its geometric mean over the layers.
+
+On the built-in model a capture is compared too: of every token, and of a sixteenth of the tokens run by themselves, as
+FLUX v1's replay runs them. There that is 4 of a picture's tokens, where FLUX.1 replays 224.
 """
 
 from __future__ import annotations
 
 import statistics
+import tempfile
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from loragraft import Settings, attach, demo
 from loragraft.adapters import resolve
+from loragraft.calibration import weighting_for
 from loragraft.calibration.prompts import PROMPTS
 
 EXPONENTS = ((0.25, 0.75), (0.5, 0.5), (0.75, 0.25), (0.5, 0.0), (1.0, 0.0))
 RANKS = (16, 64)
+THINNING = 16
 
 
 @dataclass(frozen=True)
@@ -81,13 +88,47 @@ def weightings(x: Tensor, weight: Tensor) -> dict[str, Tensor]:
     return {"plain": torch.ones_like(peak), **smoothing, "rms, for comparison": x.square().mean(0).sqrt()}
 
 
-def compare(case: Case) -> None:
+def thinned(step: dict[str, Any], turn: int) -> dict[str, Any]:
+    """A FLUX step's arguments with every THINNING-th token."""
+    result = dict(step)
+    for states, ids in (("hidden_states", "img_ids"), ("encoder_hidden_states", "txt_ids")):
+        rows = (torch.arange(0, len(step[ids]), THINNING) + 7 * turn) % len(step[ids])
+        result[states], result[ids] = step[states][:, rows], step[ids][rows]
+    return result
+
+
+def captured(case: Case) -> dict[str, dict[str, Tensor]]:
+    """By label and layer, a capture's weighting as a matrix."""
+    steps: list[dict[str, Any]] = []
+    hook = case.model.register_forward_pre_hook(lambda _, args, kwargs: steps.append(kwargs), with_kwargs=True)
+    case.run(0)
+    hook.remove()
+    replayed = [thinned(step, turn) for turn, step in enumerate(steps)]
+    found: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for label, calls in (("capture of every token", steps), ("capture of replayed tokens", replayed)):
+        with tempfile.TemporaryDirectory() as folder:
+            graft = attach(case.model, Settings(capture=False, data_dir=folder))
+            with graft.calibrating():
+                for call in calls:
+                    case.model(**call)
+            for layer in graft.model.layers:
+                if layer.name in case.deltas:
+                    weighting = weighting_for(layer, graft.calibrator.current(), "covariance")
+                    found[label][layer.name] = torch.cat([weighting.root.diag(), weighting.basis], 1)
+            graft.detach()
+    return found
+
+
+def compare(case: Case, captures: dict[str, dict[str, Tensor]]) -> None:
     seen, unseen = inputs(case, 0), inputs(case, 1)
     errors: dict[tuple[str, int], list[float]] = defaultdict(list)
     for name, delta in case.deltas.items():
         outputs = unseen[name] @ delta.T
-        for label, root in weightings(seen[name], case.model.get_submodule(name).weight).items():
-            kept = (outputs @ torch.linalg.svd(delta * root, full_matrices=False).U).square().sum(0)
+        roots = weightings(seen[name], case.model.get_submodule(name).weight)
+        weighted = {label: delta * root for label, root in roots.items()}
+        weighted |= {label: delta @ matrices[name] for label, matrices in captures.items()}
+        for label, matrix in weighted.items():
+            kept = (outputs @ torch.linalg.svd(matrix, full_matrices=False).U).square().sum(0)
             for rank in RANKS:
                 errors[label, rank].append(float(outputs.square().sum() - kept[:rank].sum()))
     for (label, rank), lost in errors.items():
@@ -101,4 +142,5 @@ if __name__ == "__main__":
     with torch.no_grad():
         for make in (built_in, distilbert):
             print(make.__name__)
-            compare(make())
+            case = make()
+            compare(case, captured(case) if make is built_in else {})

@@ -136,7 +136,7 @@ def _debugged(engine: Any, run: Callable[[], Any]) -> tuple[Any, dict[str, Tenso
 
 
 def _hidden(fc1: FluxV1Layer, rows: Tensor) -> Tensor:
-    """The input of an MLP's second layer, which no kernel writes out. It is computed from the file, without adapters."""
+    """The input of an MLP's second layer, which no kernel writes out. It comes from the file, without adapters."""
     base, device = fc1.base_tensors(), fc1.device
     rows = rows.to(device, torch.float32)
     up, down = base.factors(device)
