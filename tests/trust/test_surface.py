@@ -16,7 +16,7 @@ from loragraft.graft import Graft
 from loragraft.report import AdapterReport, LayerReport, Report, Skipped
 
 SIGNATURES = {
-    loragraft.attach: "(model, settings=None)",
+    loragraft.attach: "(model, settings=None, *, checkpoint=None)",
     loragraft.Settings: "(mode='auto', route='auto', rank=256, calibration='covariance', capture=True, data_dir=None, "
     "keep=0.95, accelerate=False)",
     loragraft.Use: "(strength=1.0, text_encoder=None, blocks=None, component=None, max_rank=None)",
