@@ -1,5 +1,6 @@
 """One file in diffusers' names, on every flavour, against the float model with that file merged in."""
 
+import copy
 import gc
 import weakref
 from functools import cache
@@ -187,7 +188,7 @@ def test_a_folded_lokr_keeps_the_share_that_the_report_states(tmp_path, factored
     path = write(tmp_path / "a.safetensors", {f"{key}.{k}": v for k, v in (tensors | {"lokr_w1": w1}).items()})
     expected = torch.nn.functional.pad(torch.kron(w1, 0.5 * w2_a @ w2_b if factored else w2), (0, 0, 128, 128))
     base = build.dense_weight(layer)
-    (row,) = attach(model, rank=rank).apply({path: 1}).layers
+    (row,) = attach(model, rank=rank, keep=0).apply({path: 1}).layers
     assert (row.route, row.exact) == ("fold", rank == 256)
     lost = error(build.dense_weight(layer) - base, expected) ** 2
     assert lost == pytest.approx(1 - row.retained, rel=0.02, abs=2e-5)
@@ -206,15 +207,15 @@ def test_inspect_and_export_speak_diffusers_names(tmp_path, flavour):
     assert error(run(architecture, plain), run(architecture, merged(source, changes))) < 2e-3
 
 
-@pytest.mark.parametrize(("flavour", "route"), [("flux v2", "fold"), ("qwen", "branch")])
-def test_input_gains_on_one_third_of_a_fused_layer(tmp_path, flavour, route):
+@pytest.mark.parametrize("flavour", ["flux v2", "qwen"])
+def test_input_gains_on_one_third_of_a_fused_layer(tmp_path, flavour):
     """q, k and v share one `smooth_factor`, so these gains can't go through it."""
     _, source, model = make(flavour)
     name, fused, x = f"{T0}.attn.to_v", model.transformer_blocks[0].attn.to_qkv, noise(1, 16, 128).bfloat16()
     weight, base = source.get_submodule(name).weight, fused(x).float()
     tensors, target = dora(name, weight, axis=1)
     (row,) = attach(model).apply({write(tmp_path / "a.safetensors", tensors): 1}).layers
-    assert row.route == route
+    assert row.route == "branch"
     assert error(fused(x), base + torch.nn.functional.pad(x.float() @ (target - weight).T, (256, 0))) < 6e-3
 
 
@@ -240,3 +241,18 @@ def test_a_model_with_adapters_on_can_be_freed(tmp_path, flavour):
     gc.collect()
     assert not any(module() for module in modules)
     graft.detach()
+
+
+@pytest.mark.parametrize("flavour", ["flux v2", "qwen"])
+def test_attaching_to_a_copy_takes_the_originals_adapters_off_it(tmp_path, flavour):
+    architecture, source, model = make(flavour)
+    before, (tensors, changes) = state(model), lora(source)
+    request = {write(tmp_path / "a.safetensors", tensors): 1}
+    attach(model).apply(request)
+    twin = copy.deepcopy(model)
+    graft = attach(twin)
+    assert state(twin) == before
+    if hasattr(twin, "set_offload"):
+        twin.set_offload(True)
+    graft.apply(request)
+    assert_matches(architecture, twin, source, changes)

@@ -24,8 +24,6 @@ from loragraft.routes.intercept import Interceptor, Stage, intercept, intercepto
 from loragraft.routes.layer import Layer, Location
 from loragraft.routes.offload import nunchaku_manager
 
-_ACTIVE_MOUNTS = "_loragraft_offload_mounts"
-
 
 def qwen_offload_layers(root: nn.Module, top: Location, layers: list[Layer]) -> Sequence[Layer]:
     """Give each block's layers a `QwenOffloadMount`, as offload can be switched on after an adapter is."""
@@ -45,6 +43,9 @@ class _RunRealBlocks(Interceptor):
     """The interceptor that `QwenOffloadMount` puts on the model. It patches the manager for one forward at a time."""
 
     stage = Stage.PREPARE
+
+    def __init__(self) -> None:
+        self.mounts: set[int] = set()  # the ids of those that need it
 
     def __call__(self, call: Callable[..., Any], module: Any, /, *args: Any, **kwargs: Any) -> Any:
         manager = module.offload_manager
@@ -103,24 +104,26 @@ class QwenOffloadMount(Mount):
     def install(self) -> None:
         root = self._root()
         if root is not None:
-            if _ACTIVE_MOUNTS not in vars(root):
-                vars(root)[_ACTIVE_MOUNTS] = set()
-                intercept(root, _RunRealBlocks())
-            vars(root)[_ACTIVE_MOUNTS].add(id(self))
+            runner = _runner_on(root)
+            if runner is None:
+                runner = _RunRealBlocks()
+                intercept(root, runner)
+            runner.mounts.add(id(self))
 
     def remove(self) -> None:
         root = self._root()
-        if root is None or _ACTIVE_MOUNTS not in vars(root):
+        runner = None if root is None else _runner_on(root)
+        if root is None or runner is None:
             return
-        mounts = vars(root)[_ACTIVE_MOUNTS]
-        mounts.discard(id(self))
-        if not mounts:
+        runner.mounts.discard(id(self))
+        if not runner.mounts:
             if root.offload_manager is not None:
                 _reset_buffer_blocks(root.offload_manager)
-            for interceptor in interceptors(root):
-                if isinstance(interceptor, _RunRealBlocks):
-                    release(root, interceptor)
-            del vars(root)[_ACTIVE_MOUNTS]
+            release(root, runner)
+
+
+def _runner_on(root: nn.Module) -> _RunRealBlocks | None:
+    return next((each for each in interceptors(root) if isinstance(each, _RunRealBlocks)), None)
 
 
 def _reset_buffer_blocks(manager: Any) -> None:
