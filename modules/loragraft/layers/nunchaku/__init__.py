@@ -3,8 +3,8 @@
 A W4A4 layer's kernel has a low-rank channel, `proj_up @ proj_down`. An adapter is folded by appending its ranks to
 those two factors. A W4A16 (AWQ) layer has no such channel in Python, so an adapter runs beside it, as a branch.
 
-`linear` has the Python layers and `fold` their route. `flux_v1` and `sana` have the models whose blocks are C++. Unless
-a comment says otherwise, a quirk is that of nunchaku 1.2.0dev (commit 3a3cc3d) or diffusers 0.43.
+`linear` has the Python layers, and `fold` and `branch` their routes. `flux_v1` and `sana` have the models whose blocks
+are C++. Unless a comment says otherwise, a quirk is that of nunchaku 1.2.0dev (commit 3a3cc3d) or diffusers 0.43.
 """
 
 from loragraft.layers.nunchaku.diffusers_names import z_image_refiners
