@@ -103,3 +103,19 @@ def t5():
 def named(model, ending):
     """The path of the first module that ends so, whatever wrappers this version of transformers has."""
     return next(name for name, _ in model.named_modules() if name.endswith(ending))
+
+
+def on_meta(class_name, **config):
+    """One of diffusers' models at any size, without weights."""
+    import diffusers
+
+    with torch.device("meta"):
+        return getattr(diffusers, class_name)(**config)
+
+
+def lora_shapes(weights, prefix="diffusion_model."):
+    """The shapes of a rank-1 LoRA for each weight's shape, by module."""
+    shapes = {}
+    for module, (rows, *rest) in weights.items():
+        shapes |= {f"{prefix}{module}.lora_A.weight": (1, *rest), f"{prefix}{module}.lora_B.weight": (rows, 1)}
+    return shapes

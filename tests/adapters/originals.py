@@ -158,3 +158,122 @@ def unet(attention):
     for block in attentions:
         keys |= linears(f"{block}.", "proj_in transformer_blocks.0.ff.net.2")
     return keys
+
+
+def hunyuan_video():
+    ends = "txt_in.input_embedder txt_in.c_embedder.linear_1 txt_in.c_embedder.linear_2 final_layer.linear img_in.proj"
+    keys = linears("", ends) | _embedders("vector_in", True) | linears("", "final_layer.adaLN_modulation.1", 2 * D)
+    for embedder in ("time_in.", "guidance_in.", "txt_in.t_embedder."):
+        keys |= linears(embedder, "mlp.0 mlp.2")
+    refiner = "txt_in.individual_token_refiner.blocks.1."
+    keys |= linears(refiner, "self_attn_proj mlp.fc1 mlp.fc2 adaLN_modulation.1") | vectors(refiner, "norm1 norm2")
+    keys |= linears(refiner, "self_attn_qkv", 3 * D)
+    for block in ("double_blocks.1.img_", "double_blocks.1.txt_"):
+        keys |= linears(block, "attn_qkv", 3 * D) | linears(block, "attn_proj mlp.fc1 mlp.fc2 mod.linear")
+        keys |= vectors(block, "attn_q_norm attn_k_norm")
+    single = "single_blocks.1."
+    keys |= linears(single, "linear1", 21504) | linears(single, "linear2 modulation.linear")
+    return keys | vectors(single, "q_norm k_norm")
+
+
+def _adaln_single(name):
+    return linears(f"{name}.", "emb.timestep_embedder.linear_1 emb.timestep_embedder.linear_2 linear")
+
+
+def ltx(attentions="attn1 attn2"):
+    keys = linears("", "patchify_proj proj_out caption_projection.linear_1") | _adaln_single("adaln_single")
+    for attention in attentions.split():
+        keys |= linears(f"transformer_blocks.1.{attention}.", "to_q to_k to_v to_out.0")
+        keys |= vectors(f"transformer_blocks.1.{attention}.", "q_norm k_norm")
+    return keys | linears("transformer_blocks.1.", "ff.net.0.proj ff.net.2")
+
+
+def ltx2():
+    keys = ltx("attn1 attn2 audio_attn1 audio_attn2 audio_to_video_attn video_to_audio_attn")
+    for name in ("audio", "av_ca_video_scale_shift", "av_ca_audio_scale_shift", "av_ca_a2v_gate", "av_ca_v2a_gate"):
+        keys |= _adaln_single(f"{name}_adaln_single")
+    tables = {f"transformer_blocks.1.scale_shift_table_a2v_ca_{stream}": (5, D) for stream in ("video", "audio")}
+    return keys | tables | linears("", "audio_patchify_proj")
+
+
+def mochi():
+    ends = "x_embedder.proj t_embedder.mlp.0 t_embedder.mlp.2 t5_yproj final_layer.linear"
+    keys = linears("", ends) | linears("t5_y_embedder.", "to_q to_kv to_out") | linears("", "final_layer.mod", 2 * D)
+    for index in range(48):
+        for stream in "xy":
+            block = f"blocks.{index}."
+            keys |= linears(block, f"mod_{stream}") | linears(block, f"attn.qkv_{stream}", 3 * D, bias=False)
+            keys |= vectors(block, f"attn.q_norm_{stream} attn.k_norm_{stream}")
+            if (index, stream) != (47, "y"):
+                keys |= linears(block, f"attn.proj_{stream}")
+                keys |= linears(block, f"mlp_{stream}.w1 mlp_{stream}.w2", bias=False)
+    return keys | {"pos_frequencies": (3, 2, D)}
+
+
+def auraflow():
+    keys = linears("", "t_embedder.mlp.0 t_embedder.mlp.2 init_x_linear") | {"register_tokens": (1, 2, D)}
+    keys |= linears("", "cond_seq_linear final_linear modF.1", bias=False)
+    for block, streams, mlps in (("double_layers.0.", "12", ("X", "C")), ("single_layers.0.", "1", ("",))):
+        keys |= linears(block, " ".join(f"attn.w{n}{part}" for n in streams for part in "qkvo"), bias=False)
+        for mlp in mlps:
+            keys |= linears(block, f"mlp{mlp}.c_fc1 mlp{mlp}.c_fc2 mlp{mlp}.c_proj mod{mlp or 'CX'}.1", bias=False)
+    return keys
+
+
+def sana():
+    ends = "x_embedder.proj t_embedder.mlp.0 t_embedder.mlp.2 t_block.1 y_embedder.y_proj.fc1 y_embedder.y_proj.fc2"
+    keys = linears("", f"{ends} final_layer.linear") | vectors("", "attention_y_norm")
+    block = "blocks.0."
+    keys |= linears(block, "attn.proj cross_attn.q_linear cross_attn.proj mlp.inverted_conv.conv mlp.depth_conv.conv")
+    keys |= linears(block, "attn.qkv", 3 * D, bias=False) | linears(block, "cross_attn.kv_linear", 2 * D)
+    keys |= linears(block, "mlp.point_conv.conv", bias=False)
+    return keys | {"blocks.0.scale_shift_table": (6, D), "final_layer.scale_shift_table": (2, D)}
+
+
+def cosmos1():
+    ends = "x_embedder.proj.1 t_embedder.1.linear_1 t_embedder.1.linear_2 final_layer.linear"
+    keys = linears("", f"{ends} final_layer.adaLN_modulation.1 final_layer.adaLN_modulation.2", bias=False)
+    block = "blocks.block1.blocks."
+    keys |= vectors("", "affline_norm") | linears(f"{block}2.block.", "layer1 layer2", bias=False)
+    for part in range(3):
+        keys |= linears(f"{block}{part}.adaLN_modulation.", "1 2", bias=False)
+    for attention in (f"{block}0.block.attn.", f"{block}1.block.attn."):
+        keys |= linears(attention, "to_q.0 to_k.0 to_v.0 to_out.0", bias=False) | vectors(attention, "to_q.1 to_k.1")
+    return keys | {"extra_pos_embedder.pos_emb_h": (4, D)}
+
+
+def wan_vace():
+    return linears("vace_blocks.0.", "before_proj after_proj self_attn.q cross_attn.o ffn.0 ffn.2")
+
+
+def wan_animate():
+    block = "face_adapter.fuser_blocks.1."
+    keys = linears(block, "linear1_q linear2") | linears(block, "linear1_kv", 2 * D) | vectors(block, "q_norm k_norm")
+    return keys | linears("face_encoder.", "conv1_local.conv conv2.conv conv3.conv") | linears("blocks.1.", "ffn.0")
+
+
+def wan_animate2():
+    return {key.replace("blocks.1.", "blocks.1.block."): shape for key, shape in wan().items()}
+
+
+def cascade():
+    keys = linears("", "clip_txt_mapper down_blocks.0.0.channelwise.0")
+    for attention in ("down_blocks.0.2.attention.attn.", "up_blocks.1.5.attention.attn."):
+        keys |= linears(attention, "out_proj") | {f"{attention}in_proj_weight": (3 * D, D)}
+    return keys
+
+
+def animatediff():
+    keys = {}
+    for level in ("down_blocks.0", "mid_block", "up_blocks.3"):
+        module = f"{level}.motion_modules.0.temporal_transformer."
+        block = f"{module}transformer_blocks.0."
+        keys |= linears(module, "proj_in proj_out") | linears(block, "ff.net.2")
+        keys |= vectors(block, "norms.0 norms.1 ff_norm")
+        for attention in (f"{block}attention_blocks.0.", f"{block}attention_blocks.1."):
+            keys |= linears(attention, "to_q to_k to_v to_out.0", bias=False)
+    return keys
+
+
+def one_naming(names):
+    return lambda: linears("", names, bias=False)

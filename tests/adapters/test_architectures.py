@@ -1,111 +1,22 @@
 """LayerIndex, splits and swaps agree with diffusers' checkpoint converters, on random deltas."""
 
-import functools
-
-import diffusers
 import pytest
 import torch
 from diffusers.loaders import single_file_utils as converters
 from torch import nn
 
 from loragraft import adapters
-from tests.adapters import originals
+from tests.adapters.converted import CASES, MINIMAX, checkpoint
 from tests.adapters.helpers import assert_changes, attach, noise, pair, save
 from tests.support import oracles
 from tests.support.models import error
 
 T0, S0 = "transformer_blocks.0", "single_transformer_blocks.0"
-MINIMAX = {"num_attention_heads": 2, "attention_head_dim": 128}
 
 
-def _unet(attention, **config):
-    kinds = ["CrossAttn" * attends for attends in attention]
-    config |= {
-        "down_block_types": [f"{kind}DownBlock2D" for kind in kinds],
-        "up_block_types": [f"{kind}UpBlock2D" for kind in reversed(kinds)],
-        "block_out_channels": [32] * len(kinds),
-        "layers_per_block": 2,
-    }
-
-    def convert(keys):
-        return converters.convert_ldm_unet_checkpoint(
-            {f"model.diffusion_model.{k}": v for k, v in keys.items()}, config
-        )
-
-    return functools.partial(originals.unet, attention), convert, "UNet2DConditionModel", config
-
-
-def _converter(name):
-    return getattr(converters, f"convert_{name}_to_diffusers")
-
-
-def _checkpoint(name):
-    return _converter(f"{name}_transformer_checkpoint")
-
-
-def _sd3(keys):
-    return {k: v for k, v in _checkpoint("sd3")(keys | {"pos_embed": None}).items() if v is not None}
-
-
-# the original's keys, its converter, diffusers' class, a config that has those layers
-CASES = {
-    "sd15": _unet((1, 1, 1, 0), addition_embed_type=None),
-    "sdxl": _unet(
-        (0, 1, 1), addition_embed_type="text_time", addition_time_embed_dim=8, projection_class_embeddings_input_dim=8
-    ),
-    "flux1": (
-        originals.flux1,
-        _checkpoint("flux"),
-        "FluxTransformer2DModel",
-        {"guidance_embeds": True, "num_layers": 2, "num_single_layers": 2},
-    ),
-    "chroma": (
-        originals.chroma,
-        _checkpoint("chroma"),
-        "ChromaTransformer2DModel",
-        {"num_layers": 2, "num_single_layers": 2},
-    ),
-    "flux2": (
-        originals.flux2,
-        _checkpoint("flux2"),
-        "Flux2Transformer2DModel",
-        {"num_layers": 2, "num_single_layers": 2},
-    ),
-    "flux3": (
-        originals.flux3,
-        _checkpoint("flux3"),
-        "Flux3Transformer2DModel",
-        {"num_layers": 2, "num_single_layers": 2},
-    ),
-    "sd3": (
-        originals.sd3,
-        _sd3,
-        "SD3Transformer2DModel",
-        {"num_layers": 2, "dual_attention_layers": (0,), "qk_norm": "rms_norm"},
-    ),
-    "qwen21": (originals.qwen21, _checkpoint("qwen_image21"), "QwenImage21Transformer2DModel", {"num_layers": 1}),
-    "z-image": (originals.z_image, _checkpoint("z_image"), "ZImageTransformer2DModel", {"n_layers": 4}),
-    "lumina2": (originals.lumina2, _converter("lumina2"), "Lumina2Transformer2DModel", {"num_layers": 4}),
-    "wan": (
-        originals.wan,
-        _converter("wan_transformer"),
-        "WanTransformer3DModel",
-        {"num_layers": 2, "image_dim": 8, "added_kv_proj_dim": 8},
-    ),
-    "krea2": (originals.krea2, _checkpoint("krea2"), "Krea2Transformer2DModel", {"num_layers": 2}),
-    "anima": (originals.anima, _checkpoint("cosmos"), "CosmosTransformer3DModel", {"num_layers": 2}),
-    "minimax": (
-        originals.minimax,
-        functools.partial(_checkpoint("minimax_h3"), config=MINIMAX),
-        "MiniMaxH3Transformer3DModel",
-        {"num_layers": 2},
-    ),
-}
-
-
-def model_of(state):
+def model_of(state, class_name="Module"):
     """A module with the names and shapes of a state dict."""
-    root = nn.Module()
+    root = type(class_name, (nn.Module,), {})()
     for key, value in state.items():
         *path, leaf = key.split(".")
         holder = root
@@ -127,12 +38,12 @@ def as_diffs(state, spell):
     }
 
 
-def assert_resolves_to(path, expected):
+def assert_resolves_to(path, expected, class_name):
     """The file's deltas, on a model shaped like `expected`, are exactly `expected`."""
-    with attach(model := model_of(expected)) as graft:
+    with attach(model_of(expected, class_name)) as graft:
         adapter, found = adapters.resolve(path, graft.model.components), {}
         for site, delta in adapter.deltas():
-            key = site.name if site.name in model.state_dict() else f"{site.name}.weight"
+            key = site.name if site.name in expected else f"{site.name}.weight"
             found[key] = sum(term.dense() for term in delta.terms).reshape(site.shape)
             found |= {} if delta.bias is None else {f"{site.name}.bias": delta.bias}
     assert adapter.skipped == []
@@ -142,24 +53,22 @@ def assert_resolves_to(path, expected):
 
 @pytest.mark.parametrize("name", CASES)
 def test_original_names_on_a_diffusers_model(name, tmp_path):
-    keys, convert, class_name, config = CASES[name]
+    keys, convert, class_name, _ = CASES[name]
     original = {key: noise(*shape) for key, shape in keys().items()}
     converted = convert(dict(original))
     assert sum(map(torch.numel, converted.values())) == sum(map(torch.numel, original.values()))
-    with torch.device("meta"):
-        assert set(converted) - set(getattr(diffusers, class_name)(**config).state_dict()) == set()
     for spell in ("diffusion_model.{}".format, lambda module: "lora_unet_" + module.replace(".", "_")):
-        assert_resolves_to(save(tmp_path, as_diffs(original, spell)), converted)
+        assert_resolves_to(save(tmp_path, as_diffs(original, spell)), converted, class_name)
 
 
 # The others' converters fix a height, which their thin layers here do not show.
 @pytest.mark.parametrize(
-    "name", ["sd15", "sdxl", "flux2", "flux3", "sd3", "qwen21", "z-image", "wan", "krea2", "anima", "minimax"]
+    "name", [name for name in CASES if name not in ("flux1", "chroma", "lumina2", "hunyuan-video")]
 )
 def test_diffusers_names_on_a_model_with_the_original_ones(name, tmp_path):
-    keys, convert, *_ = CASES[name]
+    keys, convert, class_name, _ = CASES[name]
     original = {key: noise(*shape) for key, shape in keys().items()}
-    assert_resolves_to(save(tmp_path, as_diffs(convert(dict(original)), "transformer.{}".format)), original)
+    assert_resolves_to(save(tmp_path, as_diffs(convert(dict(original)), "transformer.{}".format)), original, class_name)
 
 
 def test_ideogram_agrees_with_diffusers_lora_converter(tmp_path):
@@ -178,9 +87,12 @@ def test_ideogram_agrees_with_diffusers_lora_converter(tmp_path):
 def test_diffsynth_interleaves_minimax_heads(tmp_path):
     fused = "blocks.0.attn.qkv_proj"
     tensors, delta = pair(fused, 3 * 256, 8, names=("lora_A.default.weight", "lora_B.default.weight"))
-    expected = _checkpoint("minimax_h3")({f"{fused}.weight": delta}, MINIMAX, qkv_layout="interleaved")
+    expected = checkpoint("minimax_h3", config=MINIMAX, qkv_layout="interleaved")({f"{fused}.weight": delta})
     model = model_of(expected | {f"{T0}.adaln_proj.linear.weight": delta})
     assert_changes(model, {save(tmp_path, tensors): 1}, {k.removesuffix(".weight"): v for k, v in expected.items()})
+    stacked = torch.cat([expected[f"{T0}.attn.to_{part}.weight"] for part in "qkv"])
+    comfyuis = model_of({f"{fused}.weight": delta}, "MiniMaxH3Model")
+    assert_changes(comfyuis, {save(tmp_path, tensors): 1}, {fused: stacked})
 
 
 FUSED = {

@@ -111,6 +111,7 @@ BAD = [
     ("not valid JSON", lambda at: lora(at, lora_adapter_metadata="{")),
     ("not a finite number", lambda at: configured(at, lora_alpha="16")),
     ("not a finite number", lambda at: configured(at, lora_alpha=10**400)),
+    ("neither true nor false", lambda at: configured(at, lora_alpha=2, use_rslora="no")),
     ("not a mapping", lambda at: configured(at, alpha_pattern=["to_q"])),
     ("is not valid", lambda at: configured(at, alpha_pattern={"to_q)(": 1})),
     *(

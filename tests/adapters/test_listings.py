@@ -14,20 +14,12 @@ import transformers
 
 import loragraft
 from loragraft import adapters
+from tests.adapters.converted import SDXL
 from tests.adapters.helpers import attach, hollow_file
 
 LISTINGS = Path(__file__).parents[3] / "shared" / "adapter-keys"
 pytestmark = pytest.mark.skipif(not LISTINGS.is_dir(), reason="needs the listings of real files")
 
-_SDXL = {
-    "block_out_channels": (320, 640, 1280),
-    "down_block_types": ("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
-    "up_block_types": ("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
-    "transformer_layers_per_block": (1, 2, 10),
-    "attention_head_dim": (5, 10, 20),
-    "cross_attention_dim": 2048,
-    "use_linear_projection": True,
-}
 _KLEIN = {"num_layers": 5, "num_single_layers": 20, "num_attention_heads": 24, "joint_attention_dim": 7680}
 _SD35M = {"num_layers": 24, "num_attention_heads": 24, "caption_projection_dim": 1536}
 # the listing's architecture: diffusers' class, its config, what we should call it
@@ -44,7 +36,7 @@ MODELS = {
     "qwen-image": ("QwenImageTransformer2DModel", {}, "Qwen-Image"),
     "sd1.5": ("UNet2DConditionModel", {"cross_attention_dim": 768}, "SD 1.5"),
     "sd3.5-medium": ("SD3Transformer2DModel", _SD35M, "SD3 or SD3.5"),
-    "sdxl": ("UNet2DConditionModel", _SDXL, "SDXL"),
+    "sdxl": ("UNet2DConditionModel", SDXL, "SDXL"),
     "wan2.1-14b": ("WanTransformer3DModel", {}, "Wan 2.x"),
     "z-image": ("ZImageTransformer2DModel", {}, "Z-Image"),
 }

@@ -13,6 +13,8 @@ from loragraft.adapters.components import Components
 from loragraft.adapters.delta_builder import DeltaBuilder
 from loragraft.adapters.families import Misfit, diff
 from loragraft.adapters.file_contents import FileContents
+from loragraft.adapters.renaming import Renaming
+from loragraft.adapters.scales import Scales
 from loragraft.adapters.summary import family_names, notes
 from loragraft.adapters.target_rows import RowSpan
 from loragraft.deltas import Component, Delta, Site
@@ -34,12 +36,15 @@ class Adapter:
         self.path, self.metadata, self.skipped = contents.path, contents.header.metadata, contents.skipped
         prefixes = {parsed.component for parsed in contents.parsed_names.values()}
         self._components = Components(self.path, components, component, prefixes)
-        self._bindings = bind(contents, self._components)
+        denoiser = self._components.denoiser
+        renaming = Renaming(contents, denoiser)
+        self._bindings = bind(contents, self._components, renaming)
         if not self._bindings:
             cause = f"nothing in it fits this model; {self._made_for()}: {self._remedy()}"
             raise NothingFits(f"{self.path}: {cause}{contents.example()}")
         self.families = family_names(member.group for each in self._bindings for member in (each, *each.members))
-        self.warnings = notes(contents)
+        self._scales = Scales(contents, denoiser.recognised[0] if denoiser and denoiser.recognised else None)
+        self.warnings = [*notes(contents), *self._scales.not_applied(), *renaming.warnings]
         # A few unused keys are no sign of the wrong model, and names alone can't tell close relatives apart.
         if 3 * len(self.skipped) > len(contents.header.entries) and self._for_another_model():
             self._warn(f"{self._made_for()}: {self._remedy()}")
@@ -48,14 +53,15 @@ class Adapter:
 
     def deltas(self, max_rank: int | None = None) -> Iterator[tuple[Site, Delta]]:
         """Each changed layer once, reading a bounded batch at a time. `max_rank` keeps a LoRA's first ranks."""
-        return self._by_site(DeltaBuilder(self._contents, TensorReader(self._contents.header), self._warn, max_rank))
+        return self._by_site(TensorReader(self._contents.header), max_rank)
 
     def outline(self) -> Iterator[tuple[Site, Delta]]:
         """The same terms on the meta device. No value is read, so all-zero groups are among them."""
-        return self._by_site(DeltaBuilder(self._contents, MetaTensorReader(self._contents.header), self._warn, None))
+        return self._by_site(MetaTensorReader(self._contents.header), None)
 
-    def _by_site(self, builder: DeltaBuilder) -> Iterator[tuple[Site, Delta]]:
+    def _by_site(self, reader: TensorReader, max_rank: int | None) -> Iterator[tuple[Site, Delta]]:
         """A fused layer may get its parts from several groups, and waits for the last of them."""
+        builder = DeltaBuilder(self._contents, self._scales, reader, self._warn, max_rank)
         awaited = Counter(site for binding in self._bindings for site in self._sites(binding))
         pending: dict[Site, Delta] = {}
         changed = False
@@ -69,6 +75,8 @@ class Adapter:
                 if not awaited[site] and site in pending:
                     changed = True
                     yield site, pending.pop(site)
+        for doubt in self._scales.contradicted():
+            self._warn(doubt)
         if not changed:
             self._warn("it changes nothing: all that fits is zero")
 

@@ -1,14 +1,26 @@
 """Finds each group's place in a model, from names and shapes alone."""
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from loragraft.adapters import dialects
 from loragraft.adapters.components import Components
-from loragraft.adapters.families import LONE_MAGNITUDE, REPLACEMENT, Family, Misfit, diff, dora, remainder, shapes
+from loragraft.adapters.families import (
+    LONE_MAGNITUDE,
+    REPLACEMENT,
+    Family,
+    Misfit,
+    diff,
+    dora,
+    family_of,
+    remainder,
+    shapes,
+)
 from loragraft.adapters.file_contents import FileContents
 from loragraft.adapters.keys import KeyGroup
+from loragraft.adapters.renaming import Renaming
 from loragraft.adapters.target_rows import RowSpan, TargetRows
 
 MAX_WIDENING = 16
@@ -16,6 +28,9 @@ MAX_EXCESS = 64
 _ALWAYS_SMALL = 1 << 24
 _INPUT_EMBEDDERS = ("x_embedder", "img_in", "conv_in", "patch_embedding", "pos_embed.proj")
 _BIASES = ("diff_b", "set_bias", "up_bias")
+_BIAS_NAME = re.compile(r"(.+)[._](?:bias|beta)")
+_BIAS_ROLES = {"diff": "diff_b", "set_weight": "set_bias"}
+_NO_LAYER = "no such layer in the model"
 
 
 @dataclass(eq=False)
@@ -45,12 +60,12 @@ class Binding:
     """For a fused DoRA magnitude that stands alone: the split groups under it."""
 
 
-def bind(contents: FileContents, components: Components) -> list[Binding]:
+def bind(contents: FileContents, components: Components, renaming: Renaming) -> list[Binding]:
     """The groups that fit, one to a target. The others are added to `contents.skipped`."""
     found = []
     for group in contents.groups:
         try:
-            found.append(_place(group, components))
+            found.append(_place_weight_or_bias(group, components, renaming))
         except Misfit as misfit:
             contents.skip(group, str(misfit))
     magnitudes = [binding for binding in found if binding.group.family is LONE_MAGNITUDE]
@@ -58,13 +73,25 @@ def bind(contents: FileContents, components: Components) -> list[Binding]:
     return _under_magnitudes(contents, magnitudes, bindings) if magnitudes else bindings
 
 
-def _place(group: KeyGroup, components: Components) -> Binding:
+def _place_weight_or_bias(group: KeyGroup, components: Components, renaming: Renaming) -> Binding:
+    """ComfyUI lets a key name a bias as if it were a layer: `norm.bias.diff`. But a layer may be called `bias` too."""
+    try:
+        return _place(group, components, renaming)
+    except Misfit as misfit:
+        owner = _BIAS_NAME.fullmatch(group.module)
+        if str(misfit) != _NO_LAYER or owner is None or group.pieces or not group.roles.keys() <= _BIAS_ROLES.keys():
+            raise
+    roles = {_BIAS_ROLES[role]: entry for role, entry in group.roles.items()}
+    return _place(KeyGroup(owner[1], roles, family=family_of(roles)), components, renaming)
+
+
+def _place(group: KeyGroup, components: Components, renaming: Renaming) -> Binding:
     first_misfit, component = None, ""
     for parsed in dialects.parsed_names(group.module, components.prefixes):
         component = parsed.component
         for names in components.candidates(component):
             try:
-                target = names.find(parsed.path, interleaved=group.adapter_name == "default")
+                target = names.find(renaming.path_in(names, parsed), interleaved=group.adapter_name == "default")
                 if target is None:
                     continue
                 pieces = list(_bound_pieces(group, target))
@@ -74,7 +101,7 @@ def _place(group: KeyGroup, components: Components) -> Binding:
             components.require_choice(component, names)
             return Binding(group, parsed.path if "." in parsed.path else target.site.name, target, pieces)
     if first_misfit or components.candidates(component):
-        raise Misfit(first_misfit or "no such layer in the model")
+        raise Misfit(first_misfit or _NO_LAYER)
     raise Misfit(f"no such component in this request's model: {component.strip('<>')}")
 
 

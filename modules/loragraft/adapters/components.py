@@ -69,6 +69,8 @@ class Components:
         if component == dialects.ANY:
             others = [names for name, names in self.names.items() if name not in DENOISERS]
             return [self.denoiser, *(names for names in others if names is not self.denoiser)]
+        if component == dialects.DENOISER:  # LTX-2's connectors are originally a part of its denoiser
+            return [self.denoiser, self.names.get("connectors")]
         if component in DENOISERS and self._for_both_denoisers:
             return [self.names.get(component)] if self._chosen in (None, component) else []
         if component in self.names and not (component in DENOISERS and self._chosen):

@@ -11,6 +11,7 @@ from loragraft.adapters.binding import Binding, BoundPiece
 from loragraft.adapters.families import LORA, diff, dora, remainder
 from loragraft.adapters.file_contents import FileContents
 from loragraft.adapters.group_values import GroupValues
+from loragraft.adapters.scales import Scales
 from loragraft.adapters.target_rows import RowSpan, TargetRows
 from loragraft.deltas import Delta, LowRank, Term
 from loragraft.files.tensors import MetaTensorReader, TensorReader
@@ -21,6 +22,7 @@ class DeltaBuilder:
     """Reads each Binding's tensors and makes its Deltas, for one pass of an Adapter over its file."""
 
     contents: FileContents
+    scales: Scales
     reader: TensorReader
     warn: Callable[[str], None]
     max_rank: int | None
@@ -40,7 +42,7 @@ class DeltaBuilder:
         return [(span, delta) for span, delta in shares if delta.terms or delta.bias is not None]
 
     def _values_of(self, binding: Binding, piece: BoundPiece, tensors: Mapping[str, Tensor]) -> GroupValues:
-        named = [self.contents.parsed_names[binding.group].component, binding.target.site.component]
+        named = [dialects.plainest(binding.group.module).component, binding.target.site.component]
         if not any(map(dialects.is_text, named)):
             named += ["transformer", "unet"]
         configs = self.contents.configs.of(*filter(None, named))
@@ -52,6 +54,7 @@ class DeltaBuilder:
             piece.shape,
             binding.name,
             configs,
+            self.scales,
             tensors,
             self.warn,
             outline,

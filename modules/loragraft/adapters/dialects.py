@@ -26,6 +26,8 @@ _PREFIXES = {
         for name, component, writer in (
             ("unet", DENOISER, "kohya"),
             ("transformer", DENOISER, "OneTrainer"),
+            ("prior_unet", DENOISER, "OneTrainer"),
+            ("prior_te", "text_encoder", "OneTrainer"),
             ("te", "text_encoder", "kohya"),
             ("te1", "text_encoder", "kohya"),
             ("te2", "text_encoder_2", "kohya"),

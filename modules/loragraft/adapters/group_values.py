@@ -10,12 +10,11 @@ from torch import Tensor
 
 from loragraft.adapters.keys import KeyGroup
 from loragraft.adapters.peft_config import PeftConfig
+from loragraft.adapters.scales import MAX_VALUE, Scales
 from loragraft.adapters.target_rows import TargetRows
 from loragraft.deltas import LowRank
 from loragraft.deltas.extreme import extreme
 from loragraft.files.header import refusal
-
-MAX_VALUE = 1e9
 
 
 @dataclass(eq=False)
@@ -34,6 +33,7 @@ class GroupValues:
     shape: tuple[int, ...]
     name: str
     configs: Sequence[PeftConfig]
+    scales: Scales
     tensors: Mapping[str, Tensor]
     warn: Callable[[str], None]
     outline: bool
@@ -107,20 +107,10 @@ class GroupValues:
         return self.target.bias()
 
     def _alpha_over(self, rank: float) -> float:
-        if "alpha" in self:
-            alpha = self.number("alpha", rank)
-        elif (configured := self._configured_alpha()) is not None:
-            alpha = self._checked("lora_alpha", configured)
-        else:
+        if "alpha" in self and self.outline:
             return 1.0
-        if alpha == 0:
-            self.warn("it has layers whose alpha is 0, which leaves them without effect")
-        stabilised = self.config is not None and self.config.fields.get("use_rslora")
-        return alpha / (math.sqrt(rank) if stabilised else rank)
-
-    def _configured_alpha(self) -> float | None:
-        alphas = (config.alpha(self.name) for config in self.configs if not config.is_eora)
-        return next((alpha for alpha in alphas if alpha is not None), None)
+        tensor = self.number("alpha", rank) if "alpha" in self else None
+        return self.scales.of(self.name, rank, tensor, self.configs, self.warn)
 
     def _checked(self, key: str, value: float) -> float:
         if not math.isfinite(value):

@@ -25,13 +25,15 @@ _ENDINGS = {
     "oft_R.scaled_oft": "scaled_oft",
     "base_layer.bias": "set_bias",
     **{f"{name}.weight": name for name in ("a1", "a2", "b1", "b2", "bm")},
-    "w_norm": "diff",
-    "b_norm": "diff_b",
+    **dict.fromkeys(("w_norm", "w_norm.weight", "diff.weight"), "diff"),
+    **dict.fromkeys(("b_norm", "diff_bias", "diff.bias"), "diff_b"),
+    "gamma": "weight",
+    "beta": "bias",
     **{
         same: same
         for same in (
             *("alpha", "scale", "scalar", "dora_scale", "magnitude", "rescale", "on_input"),
-            *("diff", "diff_b", "set_weight", "reshape_weight", "weight"),
+            *("diff", "diff_b", "set_weight", "set_bias", "reshape_weight", "weight"),
             *("bias", "bias_indices", "bias_values", "bias_size"),
         )
     },
@@ -45,6 +47,8 @@ _STEMS = _SPELLINGS | {
 # `down` and `up` alone are also the names of ordinary layers.
 _OLD_PAIR = re.compile(r"(.+?)(?:\.lora|\.lora_linear_layer|(_lora\d?))\.(down|up)\.weight")
 _OLD_ALPHA = re.compile(r"(?:\.lora|\.lora_linear_layer)?(?:\.(?:down|lora_down)\.weight)?\.alpha$")
+# PEFT's trained copy of a whole module, such as a norm, with or without the adapter's name.
+_TRAINED_COPY = re.compile(r"(.+)\.(?:modules_to_save|ln_tuning_layers)(?:\.[^.]+)?\.(weight|bias)")
 
 _REFUSED = {
     **dict.fromkeys(("q_layer", "p_layer", "lambda_layer"), "T-LoRA, whose start is not saved,"),
@@ -86,6 +90,11 @@ class KeyGroup:
         in_pieces = [entry for piece in self.pieces.values() for entry in piece.values()]
         return [*self.roles.values(), *in_pieces, *self.strays]
 
+    @property
+    def ranks(self) -> set[int]:
+        ranks = (self.family.rank_of(part.roles) for part in self.parts() if self.family)
+        return {rank for rank in ranks if rank is not None}
+
     def parts(self) -> list["KeyGroup"]:
         """A group for each piece, top to bottom, with the alpha that they share."""
         if not self.pieces:
@@ -106,6 +115,8 @@ def parse_key(key: str) -> ParsedKey | None:
     """Suffixes are matched from the right, since a module's path may contain anything."""
     if key.endswith(".alpha") and key.split(".")[-2] not in _STEMS:
         return ParsedKey(_OLD_ALPHA.sub("", key), "alpha")
+    if copy := _TRAINED_COPY.fullmatch(key):
+        return ParsedKey(copy[1], f"set_{copy[2]}")
     words = key.split(".")
     if (ending := ".".join(words[-2:])) in _ENDINGS and len(words) > 2:
         named_so = words[-3] in _STEMS  # a PEFT adapter called `a1`

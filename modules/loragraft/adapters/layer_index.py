@@ -1,6 +1,7 @@
 """Looks a module path up in one component, under the model's own names and their aliases."""
 
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
 
 from loragraft.adapters.architectures import recognise
@@ -18,6 +19,9 @@ _FUSED = {
     "add_qkv_proj": ("add_q_proj", "add_k_proj", "add_v_proj"),
     "to_added_kv": ("add_k_proj", "add_v_proj"),
 }
+_FUSED_WORD = re.compile(r"(.*_|)(q?kv)(_.*|)")
+# Some writers name a norm's parameter, not its module. In a flat key, that can't be told from the module's name.
+_WEIGHT_NAME = re.compile(r"_(weight|scale|gamma)$")
 
 
 class LayerIndex:
@@ -25,10 +29,20 @@ class LayerIndex:
 
     def __init__(self, component: Component) -> None:
         self.name, self._sites = component.name, component.sites
+        self._class_name = component.class_name
 
     @cached_property
     def recognised(self) -> tuple[Architecture, str] | None:
-        return recognise((flat, sites[0].shape) for flat, sites in self._unwrapped.items())
+        return recognise(((flat, sites[0].shape) for flat, sites in self._unwrapped.items()), self._class_name)
+
+    @property
+    def flat_names(self) -> Collection[str]:
+        return self._unwrapped.keys()
+
+    def is_alias(self, flat: str) -> bool:
+        """Whether this names a layer here, in another naming than the model's own."""
+        translated = (name for translation in self._translations(flat) for name in translation.names)
+        return flat not in self._unwrapped and (flat in self._aliases or any(n in self._unwrapped for n in translated))
 
     def has_layer_like(self, part: str) -> bool:
         return any(part in flat for flat in self._flat)
@@ -36,15 +50,12 @@ class LayerIndex:
     def find(self, path: str, interleaved: bool = False) -> TargetRows | None:
         """`interleaved`: the file is DiffSynth's, which orders some fused rows by head."""
         flat = flatten(path)
+        if interleaved and (target := self._by_heads(unwrapped(flat))):
+            return target
         if site := self._sites.get(path) or _only(self._flat.get(flat)):
             return TargetRows((RowSpan.whole(site),))
         flat = unwrapped(flat)
-        if site := _only(self._unwrapped.get(flat)):
-            return TargetRows((RowSpan.whole(site),))
-        targets = (
-            self._rows_of(translation, interleaved) for translation in (*self._translations(flat), Translation((flat,)))
-        )
-        return next(filter(None, targets), None)
+        return self._find_flat(flat, interleaved) or self._find_flat(_WEIGHT_NAME.sub("", flat), interleaved)
 
     @cached_property
     def copies(self) -> dict[Site, RowSpan]:
@@ -58,12 +69,31 @@ class LayerIndex:
                 copies.update(zip(sites, _spans(fused, (site.shape[0] for site in sites)), strict=True))
         return copies
 
+    def _by_heads(self, flat: str) -> TargetRows | None:
+        """ComfyUI's class has the fused layer under the file's own name, but with all of q's rows first."""
+        if self.recognised is None or not re.search(self.recognised[0].classes, self._class_name):
+            return None
+        ordered = (each for each in self.recognised[0].translations(flat) if each.head_size)
+        return next((self._rows_of(each, interleaved=True) for each in ordered), None)
+
+    def _find_flat(self, flat: str, interleaved: bool) -> TargetRows | None:
+        if site := _only(self._unwrapped.get(flat)):
+            return TargetRows((RowSpan.whole(site),))
+        translations = [*self._translations(flat), Translation((flat,))]
+        if flat.endswith("to_out"):  # some writers drop the index of diffusers' list
+            translations.append(Translation((f"{flat}_0",)))
+        targets = (self._rows_of(translation, interleaved) for translation in translations)
+        return next(filter(None, targets), None)
+
     def _translations(self, flat: str) -> Iterator[Translation]:
-        if self.recognised and (translation := self.recognised[0].translate(flat)):
-            yield translation
+        if self.recognised:
+            yield from self.recognised[0].translations(flat)
         for fused, parts in _FUSED.items():
             if flat.endswith(fused):
                 yield Translation(tuple(flat.removesuffix(fused) + part for part in parts))
+        if match := _FUSED_WORD.fullmatch(flat):  # `qkv` for `q`, `k` and `v`, wherever it stands in a name
+            before, letters, after = match.groups()
+            yield Translation(tuple(before + letter + after for letter in letters))
 
     def _rows_of(self, translation: Translation, interleaved: bool) -> TargetRows | None:
         spans, swapped = [], False
@@ -89,13 +119,13 @@ class LayerIndex:
     @cached_property
     def _aliases(self) -> dict[str, tuple[RowSpan, bool]]:
         """For a model that keeps the original names: where each diffusers layer is, and if it is swapped."""
-        aliases = {}
+        aliases: dict[str, tuple[RowSpan, bool]] = {}
         for flat, (site, *_) in self._unwrapped.items():
             for translation in self._translations(flat):
                 heights = _heights(site, len(translation.names))
                 if min(heights) > 0 and sum(heights) == site.shape[0]:
                     for name, span in zip(translation.names, _spans(site, heights), strict=True):
-                        aliases[name] = span, _is_swapped(translation, site)
+                        aliases.setdefault(name, (span, _is_swapped(translation, site)))
         return aliases
 
 

@@ -1,10 +1,12 @@
 """PEFT configurations, from a file's header or from `adapter_config.json` beside it."""
 
 import math
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from loragraft.adapters.patterns import MatchBudget, ModulePatterns
+from loragraft.errors import AdapterError
 from loragraft.files.header import Header, parse_json, refusal
 
 CONFIG_FILE = "adapter_config.json"
@@ -18,6 +20,7 @@ _VARIANTS = {
     "use_qalora": "QALoRA",
     "use_bdlora": "BD-LoRA",
 }
+_SWITCHES = {"true": True, "false": False}
 _CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
@@ -28,9 +31,13 @@ class PeftConfig:
     """
 
     def __init__(self, path: Path, source: str, fields: dict[str, Any], budget: MatchBudget) -> None:
-        self._path, self._source, self._budget = path, source, budget
+        self._path, self.source, self._budget = path, source, budget
         self._patterns: dict[str, ModulePatterns] = {}
-        self.fields = fields
+        # Writers that keep only strings in a header write their switches so too.
+        self.fields = fields = {
+            name: _SWITCHES.get(value.lower(), value) if isinstance(value, str) else value
+            for name, value in fields.items()
+        }
         method = str(fields.get("peft_type") or "LORA").removeprefix("PeftType.").upper()
         variants = [name for setting, name in _VARIANTS.items() if fields.get(setting)]
         if variants or method not in _METHODS:
@@ -46,7 +53,7 @@ class PeftConfig:
         get = self.fields.get
         by_peft = "inference_mode" in self.fields or get("alpha_pattern") or get("use_rslora")
         equal = get("r") is not None and get("lora_alpha") == get("r")
-        return self._source == CONFIG_FILE and equal and bool(get("rank_pattern")) and not by_peft
+        return self.source == CONFIG_FILE and equal and bool(get("rank_pattern")) and not by_peft
 
     @property
     def changed_base(self) -> str | None:
@@ -61,19 +68,25 @@ class PeftConfig:
     def rank(self, module: str) -> float | None:
         return self._for_module(module, "rank_pattern", "r")
 
+    def flag(self, name: str, default: bool = False) -> bool:
+        value = self.fields.get(name)
+        if value not in (None, True, False):
+            raise refusal(self._path, f"{name} in {self.source} is neither true nor false; correct it")
+        return default if value is None else bool(value)
+
     def number(self, name: str) -> float | None:
         return self._number(name, self.fields.get(name))
 
     def _for_module(self, module: str, table: str, default: str) -> float | None:
         values = self.fields.get(table) or {}
         if not isinstance(values, dict):
-            raise refusal(self._path, f"{table} in {self._source} is not a mapping")
+            raise refusal(self._path, f"{table} in {self.source} is not a mapping")
         try:
             if table not in self._patterns:
                 self._patterns[table] = ModulePatterns(list(values), self._budget)
             hit = self._patterns[table].first_match(module)
         except ValueError as error:
-            raise refusal(self._path, f"{table} in {self._source}: {error}") from error
+            raise refusal(self._path, f"{table} in {self.source}: {error}") from error
         return self.number(default) if hit is None else self._number(table, values[hit])
 
     def _number(self, name: str, value: object) -> float | None:
@@ -81,7 +94,7 @@ class PeftConfig:
             return None
         if isinstance(value, int | float) and abs(value) < 1e300 and math.isfinite(value):
             return float(value)
-        raise refusal(self._path, f"{name} in {self._source} is not a finite number")
+        raise refusal(self._path, f"{name} in {self.source} is not a finite number")
 
 
 class PeftConfigs:
@@ -94,7 +107,10 @@ class PeftConfigs:
             component, _, setting = name.rpartition(".")
             fields.setdefault(component, {})[setting] = value
         self._own = {name: PeftConfig(path, _HEADER_ENTRY, f, budget) for name, f in fields.items()}
-        beside = _parse(path, CONFIG_FILE, _read_beside(header))
+        self._path = path
+        # A config left in a folder of many adapters must not rescale those of other writers.
+        by_peft = path.stem.lower() == "adapter_model" or any("base_model.model." in e.key for e in header.entries)
+        beside = _read_beside(path) if by_peft else {}
         self._beside = [PeftConfig(path, CONFIG_FILE, beside, budget)] if beside else []
         listed = (config.fields.get("modules_to_save") for config in self.all())
         self._saved_whole = {str(name) for names in listed if isinstance(names, list) for name in names}
@@ -103,6 +119,17 @@ class PeftConfigs:
         """The header's for the first of `components` that has one, then the file beside."""
         own = [self._own[name] for name in (*components, "") if name in self._own]
         return own[:1] + self._beside
+
+    @cached_property
+    def state_alpha(self) -> bool:
+        return any(config.fields.keys() & {"lora_alpha", "alpha"} and not config.is_eora for config in self.all())
+
+    def unread(self) -> dict[str, Any]:
+        """The fields of a config that lies beside the file, but is not taken to be its own."""
+        try:
+            return {} if self._beside else _read_beside(self._path)
+        except AdapterError:
+            return {}
 
     def saves_whole(self, module: str) -> bool:
         """Whether PEFT trained this module in full, and saved its weight in place of factors."""
@@ -119,19 +146,15 @@ def config_beside(path: Path) -> Path | None:
     return next((place for place in places if place.is_file()), None)
 
 
-def _read_beside(header: Header) -> bytes | None:
-    # A config left in a folder of many adapters must not rescale those of other writers.
-    by_peft = header.path.stem.lower() == "adapter_model" or any(
-        "base_model.model." in entry.key for entry in header.entries
-    )
-    place = config_beside(header.path) if by_peft else None
+def _read_beside(path: Path) -> dict[str, Any]:
+    place = config_beside(path)
+    if place is None:
+        return {}
     try:
-        if place is None:
-            return None
         with place.open("rb") as file:
-            return file.read(MAX_CONFIG_BYTES + 1)
+            return _parse(path, CONFIG_FILE, file.read(MAX_CONFIG_BYTES + 1))
     except OSError as error:
-        raise refusal(header.path, f"{CONFIG_FILE} cannot be read ({error.strerror})") from error
+        raise refusal(path, f"{CONFIG_FILE} cannot be read ({error.strerror})") from error
 
 
 def _parse(path: Path, source: str, text: bytes | str | None) -> dict[str, Any]:

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from loragraft.adapters.families import LONE_MAGNITUDE, MAGNITUDES
 from loragraft.adapters.file_contents import FileContents
 from loragraft.adapters.keys import KeyGroup
+from loragraft.adapters.scales import Scales
 from loragraft.adapters.trigger_words import trigger_words
 
-_LOOSE_ALPHAS = ("ss_network_alpha", "lora_alpha")
 _DECLARED_MODELS = ("modelspec.architecture", "ss_base_model_version")
 
 
@@ -38,7 +38,9 @@ def describe(path: str | os.PathLike[str]) -> Summary:
     """Raises AdapterError for a file that no model could use."""
     contents = FileContents(path)
     header, parsed_names = contents.header, contents.parsed_names.values()
-    ranks = Counter(rank for group in contents.groups for rank in _ranks(group))
+    ranks = Counter(rank for group in contents.groups for rank in group.ranks)
+    warnings = notes(contents)
+    warnings += Scales(contents, contents.recognised[0] if contents.recognised else None).not_applied()
     return Summary(
         path=str(contents.path),
         bytes=header.stamp.size,
@@ -53,7 +55,7 @@ def describe(path: str | os.PathLike[str]) -> Summary:
             (header.metadata[name][:100] for name in _DECLARED_MODELS if name in header.metadata), None
         ),
         embeddings=sorted({entry.key.split(".")[1] for entry in contents.embeddings}),
-        warnings=notes(contents),
+        warnings=warnings,
         skipped=contents.skipped,
         trigger_words=trigger_words(header.metadata),
     )
@@ -67,24 +69,10 @@ def family_names(groups: Iterable[KeyGroup]) -> dict[str, int]:
 def notes(contents: FileContents) -> list[str]:
     """What the user should know about a file, whatever the model."""
     configs = contents.configs.all()
-    said = [
+    return [
         f"it was trained from {start!r}, which alters the base weights; convert it to a plain LoRA with PEFT"
         for start in sorted({config.changed_base for config in configs if config.changed_base})
     ]
-    unscaled = {rank for group in contents.groups if "alpha" not in group for rank in _ranks(group)}
-    for name in _LOOSE_ALPHAS if unscaled and not configs else ():
-        try:
-            alpha = float(contents.header.metadata[name])
-        except (KeyError, ValueError):
-            continue
-        if alpha not in unscaled:
-            said.append(f"its header's {name} is {alpha:g} and its rank is {min(unscaled)}; that alpha is not applied")
-    return said
-
-
-def _ranks(group: KeyGroup) -> set[int]:
-    ranks = (group.family.rank_of(part.roles) for part in group.parts() if group.family)
-    return {rank for rank in ranks if rank is not None}
 
 
 def _family_name(group: KeyGroup) -> str:

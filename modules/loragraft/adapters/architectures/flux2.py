@@ -7,6 +7,7 @@ _ATTENTION = r"(double_blocks_\d+_img_attn_qkv|transformer_blocks_\d+_attn_add_q
 
 FLUX2 = Architecture(
     "FLUX.2",
+    "Flux2Transformer|^Flux$",
     signs={
         r"(double|single)_stream_modulation_|time_guidance_embed_": "FLUX.2",
         r"single_transformer_blocks_\d+_attn_to_(qkv_mlp_proj|out) ": "FLUX.2",

@@ -17,6 +17,7 @@ _MODULATIONS: Leaves = {f"{mode}.lin": f"{mode}.linear" for mode in ("image", "i
 
 FLUX3 = Architecture(
     "FLUX.3",
+    "Flux3Transformer",
     signs={
         r"(content_|txt_)?mode_blocks_|(early|single)_stream_modulations_": "FLUX.3",
         r"single_blocks_\d+_([qkv]_proj|qkv|attn_out|mlp_in|mlp_out) ": "FLUX.3",

@@ -20,6 +20,7 @@ _BLOCK: Leaves = {
 
 KREA2 = Architecture(
     "Krea 2",
+    "Krea2Transformer|^SingleStreamDiT$",
     signs={
         r"txtfusion_|text_fusion_|blocks_\d+_attn_w[qkvo] ": "Krea 2",
         r"transformer_blocks_\d+_(attn_to_gate |ff_gate |attn_to_k 1536x6144$)": "Krea 2",

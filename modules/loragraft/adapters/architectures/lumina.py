@@ -29,6 +29,7 @@ _LAYER = r"layers_\d+_(attention_(qkv|to_q)|feed_forward_w1)"
 
 Z_IMAGE = Architecture(
     "Z-Image",
+    "ZImageTransformer|^NextDiT",
     signs={rf"{_LAYER} \d+x3840$|all_(x_embedder|final_layer)_": "Z-Image"},
     hints={rf"{_LAYER} |(noise|context)_refiner_": "Z-Image"},
     scopes={
@@ -39,14 +40,16 @@ Z_IMAGE = Architecture(
 )
 IDEOGRAM4 = Architecture(
     "Ideogram 4",
+    "Ideogram4Transformer",
     signs={rf"{_LAYER} \d+x4608$|llm_cond_proj |layers_\d+_attention_o ": "Ideogram 4"},
     scopes={("layers.#", "layers.#"): _Z_BLOCK},
 )
 LUMINA2 = Architecture(
     "Lumina 2",
+    "Lumina2Transformer|^NextDiT$",
     signs={
         rf"{_LAYER} \d+x2304$|time_caption_embed_|layers_\d+_feed_forward_linear_1 ": "Lumina 2",
-        r"layers_\d+_attn_to_q \d+x2304$": "Lumina 2",
+        r"layers_\d+_(attn_to_q \d+x2304$|adaln_modulation_1 )": "Lumina 2",
     },
     scopes={
         ("context_refiner.#", "context_refiner.#"): {**_LUMINA_BLOCK, "attention_norm1": "norm1"},

@@ -13,6 +13,7 @@ _BLOCK: Leaves = {
 
 MINIMAX_H3 = Architecture(
     "MiniMax H3",
+    r"^MiniMaxH3(\w*Transformer|Model$)",
     signs={
         r"token_refiner_|(transformer_)?blocks_\d+_(adaln_proj_linear|attn_qkv_proj) ": "MiniMax H3",
         r"transformer_blocks_\d+_attn_to_q 7168x5376$": "MiniMax H3",
@@ -32,4 +33,5 @@ MINIMAX_H3 = Architecture(
             "final_layer.audio_out": "audio_proj_out",
         },
     },
+    header_alpha="alpha",
 )

@@ -4,6 +4,7 @@ from loragraft.adapters.architectures.table import Architecture
 
 QWEN_IMAGE = Architecture(
     "Qwen-Image",
+    r"QwenImage(21)?Transformer",
     signs={
         r"transformer_blocks_\d+_img_mlp_(gate_up|gate_layer|proj|out) ": "Qwen-Image 2.1",
         r"transformer_blocks_\d+_(img|txt)_(mlp|mod)_": "Qwen-Image",
@@ -15,4 +16,5 @@ QWEN_IMAGE = Architecture(
             "img_mlp.gate_up": ("img_mlp.gate_layer", "img_mlp.proj"),
         },
     },
+    shallower={"FLUX.1": (19, 0)},
 )

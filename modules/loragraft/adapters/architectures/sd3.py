@@ -5,6 +5,7 @@ from loragraft.adapters.architectures.table import TOP, Architecture, qkv, swapp
 
 SD3 = Architecture(
     "SD3",
+    "SD3Transformer|^OpenAISignatureMMDITWrapper$",
     signs={
         r"joint_blocks_\d+_": "SD3 or SD3.5",
         r"transformer_blocks_\d+_attn_to_[qkv] \d+x(1536|2432)$": "SD3 or SD3.5",

@@ -1,14 +1,17 @@
 """The form in which an architecture's names are written down, and how such a table is read."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 
 def flatten(name: str) -> str:
-    """The spelling in which names are compared. Underscores are never turned back into dots."""
-    return name.removesuffix(".scale").replace(".", "_").lower()
+    """The spelling in which names are compared. Underscores are never turned back into dots.
+
+    Some norms call their weight `scale` or `gamma`, which is dropped as `weight` is.
+    """
+    return name.removesuffix(".scale").removesuffix(".gamma").replace(".", "_").lower()
 
 
 @dataclass(frozen=True)
@@ -33,52 +36,65 @@ def qkv(parent: str) -> tuple[str, str, str]:
 
 
 Leaves = Mapping[str, str | tuple[str, ...] | Translation]
+Scopes = dict[tuple[str, str], Leaves]
 TOP = ("", "")
+MLP_EMBEDDER: Leaves = {"mlp.0": "linear_1", "mlp.2": "linear_2"}
+HEAD_NORMS: Leaves = {"q_norm": "norm_q", "k_norm": "norm_k"}
 
 
 @dataclass(frozen=True)
 class Architecture:
-    """One model family.
+    """One model family: how to recognise a model or a file of it, and its two namings. LayerIndex reads it.
 
-    `signs` and `hints` map a regular expression to a model's name. They are searched in lines of
-    the form `flat_module_path OUTxIN`, from a file or from a live model. Hints are weaker, and
+    `classes` is a regular expression for the names of its model classes: diffusers', ComfyUI's and Nunchaku's.
+
+    `signs` and `hints` map a regular expression to a model's name. They are searched in lines of the form
+    `flat_module_path OUTxIN`, from a file or from a model whose class leaves a choice. Hints are weaker, and
     count only when no architecture's sign is found.
 
-    `scopes` maps (original prefix, diffusers prefix), with `#` for a block's index, to the leaves
-    that are renamed below it. Other leaves keep their names. The first prefix that fits decides.
+    `scopes` maps (original prefix, diffusers prefix), with `#` for a block's index, to the leaves that are
+    renamed below it. Other leaves keep their names. Each prefix that fits gives a name to try, in order.
+
+    `exchanged` is a pair of leaves that both namings have, each for the other's layer.
+    `shallower` lists, by name, related models whose files fit this one: their numbers of joint and of single blocks.
+    `growth` is, for each deeper version that was made by inserting blocks, its depth and the new blocks' places.
+    `header_alpha` is the entry of a file's header that the model's own loader takes as every layer's alpha.
     """
 
     name: str
-    signs: Mapping[str, str]
+    classes: str
+    signs: Mapping[str, str] = field(default_factory=dict)
     hints: Mapping[str, str] = field(default_factory=dict)
     scopes: Mapping[tuple[str, str], Leaves] = field(default_factory=dict)
+    exchanged: tuple[str, str] | None = None
+    shallower: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    growth: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
+    header_alpha: str | None = None
 
-    def translate(self, flat: str) -> Translation | None:
-        """The flat diffusers names for a flat original name, or None if there is no other name."""
+    def translations(self, flat: str) -> Iterator[Translation]:
+        """The flat diffusers names that a flat original name may have, the likeliest first."""
         for pattern, prefix, leaves in self._rules:
-            if match := pattern.fullmatch(flat):
-                leaf = match["leaf"] or ""
-                translation = leaves.get(leaf) or Translation((leaf,))
-                parent = prefix.replace("#", match.groupdict().get("index", ""))
-                names = tuple(f"{parent}_{name}".strip("_") for name in translation.names)
-                if names == (flat,):
-                    return None
-                return Translation(names, translation.swapped, translation.only_pairs, translation.head_size)
-        return None
+            match = pattern.fullmatch(flat)
+            if match is None:
+                continue
+            *indices, leaf = match.groups("")
+            translation = leaves.get(leaf) or Translation((leaf,))
+            names = tuple(f"{prefix.format(*indices)}_{name}".strip("_") for name in translation.names)
+            if names != (flat,):
+                yield replace(translation, names=names)
 
     @cached_property
     def _rules(self) -> list[tuple[re.Pattern[str], str, dict[str, Translation]]]:
         rules = []
         for (original, diffusers), leaves in self.scopes.items():
-            prefix = re.escape(flatten(original)).replace(r"\#", r"(?P<index>\d+)")
-            pattern = f"{prefix}(?:_(?P<leaf>.+))?" if prefix else "(?P<leaf>.+)"
+            prefix = re.escape(flatten(original)).replace(r"\#", r"(\d+)")
+            pattern = f"{prefix}(?:_(.+))?" if prefix else "(.+)"
             translations = {flatten(leaf): _flattened(target) for leaf, target in leaves.items()}
-            rules.append((re.compile(pattern), flatten(diffusers), translations))
+            rules.append((re.compile(pattern), flatten(diffusers).replace("#", "{}"), translations))
         return rules
 
 
 def _flattened(target: str | tuple[str, ...] | Translation) -> Translation:
     if not isinstance(target, Translation):
         target = Translation((target,) if isinstance(target, str) else target)
-    names = tuple(map(flatten, target.names))
-    return Translation(names, target.swapped, target.only_pairs, target.head_size)
+    return replace(target, names=tuple(map(flatten, target.names)))

@@ -1,6 +1,6 @@
-"""Stable Diffusion 1.x, 2.x and XL."""
+"""Stable Diffusion 1.x, 2.x and XL, with AnimateDiff's motion modules."""
 
-from loragraft.adapters.architectures.table import TOP, Architecture, Leaves
+from loragraft.adapters.architectures.table import TOP, Architecture, Leaves, Scopes
 
 _RESNET = {
     "in_layers.0": "norm1",
@@ -13,8 +13,15 @@ _RESNET = {
 # The original counts its blocks straight through, three to each of diffusers' levels.
 _DOWN = {f"input_blocks.{n}": divmod(n - 1, 3) for n in range(1, 12)}
 _UP = {f"output_blocks.{n}": divmod(n, 3) for n in range(12)}
+_MOTION_MODULES = ("down_blocks.#.motion_modules.#", "mid_block.motion_modules.#", "up_blocks.#.motion_modules.#")
+_MOTION_BLOCK: Leaves = {
+    **{f"attention_blocks.{n}.to_{x}": f"attn{n + 1}.to_{x}" for n in (0, 1) for x in ("q", "k", "v", "out.0")},
+    "norms.0": "norm1",
+    "norms.1": "norm2",
+    "ff_norm": "norm3",
+}
 
-_SCOPES: dict[tuple[str, str], Leaves] = {
+_SCOPES: Scopes = {
     **{(f"{n}.0.op", f"down_blocks.{i}.downsamplers.0.conv"): {} for n, (i, _) in _DOWN.items()},
     **{(f"{n}.0", f"down_blocks.{i}.resnets.{j}"): _RESNET for n, (i, j) in _DOWN.items()},
     **{(f"{n}.1", f"down_blocks.{i}.attentions.{j}"): {} for n, (i, j) in _DOWN.items()},
@@ -29,20 +36,26 @@ _SCOPES: dict[tuple[str, str], Leaves] = {
     },
     **{(f"{n}.0", f"up_blocks.{i}.resnets.{j}"): _RESNET for n, (i, j) in _UP.items()},
     **{(f"{n}.1", f"up_blocks.{i}.attentions.{j}"): {} for n, (i, j) in _UP.items()},
+    **{
+        (f"{module}.temporal_transformer.transformer_blocks.#", f"{module}.transformer_blocks.#"): _MOTION_BLOCK
+        for module in _MOTION_MODULES
+    },
+    **{(f"{module}.temporal_transformer", module): {} for module in _MOTION_MODULES},
+    ("label_emb.0", "add_embedding"): {"0": "linear_1", "2": "linear_2"},
+    ("label_emb.0", "class_embedding"): {"0": "linear_1", "2": "linear_2"},  # unCLIP
     TOP: {
         "input_blocks.0.0": "conv_in",
         "out.0": "conv_norm_out",
         "out.2": "conv_out",
         "time_embed.0": "time_embedding.linear_1",
         "time_embed.2": "time_embedding.linear_2",
-        "label_emb.0.0": "add_embedding.linear_1",
-        "label_emb.0.2": "add_embedding.linear_2",
     },
 }
 _BLOCK = "((down|up|input|output)_blocks|mid_block|middle_block)_"
 
 UNET = Architecture(
     "Stable Diffusion UNet",
+    "UNet2DConditionModel|^UNet(Motion)?Model$",
     signs={
         rf"{_BLOCK}\w+_attn2_to_k \d+x768$": "SD 1.5",
         rf"{_BLOCK}\w+_attn2_to_k \d+x1024$": "SD 2",

@@ -59,11 +59,10 @@ def _skew(triangles: Tensor, size: int) -> Tensor:
 def _offsets(values: GroupValues, skew: Tensor) -> Tensor:
     """R − I: by default PEFT's series 2Q + 2Q² + 2Q³ + Q⁴; else the exact transform, which turns the other way."""
     config = values.config
-    fields = config.fields if config else {}
-    if config and fields.get("coft"):
+    if config and config.flag("coft"):
         bound = (config.number("eps") or 6e-5) / math.sqrt(skew.shape[0])
         skew = skew * (bound / torch.linalg.matrix_norm(skew, keepdim=True)).clamp(max=1)
-    if not fields.get("use_cayley_neumann", True):
+    if config and not config.flag("use_cayley_neumann", default=True):
         return oft.cayley_offsets(-skew)
     count = int((config.number("num_cayley_neumann_terms") if config else None) or 5)
     if count > MAX_SERIES_TERMS:
