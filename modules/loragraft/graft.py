@@ -8,14 +8,14 @@ import threading
 import time
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
-from loragraft.calibration import Calibration, Calibrator, Status
+from loragraft.calibration import Calibration, Calibrator, CaptureSession, Status
 from loragraft.host import Host, is_text_encoder
 from loragraft.hosting.mounting import MountedRequest
 from loragraft.hosting.plan import RequestPlan, plan_request
@@ -110,10 +110,7 @@ class Graft:
     @contextmanager
     def calibrating(self) -> Iterator[None]:
         """Capture from every row of the forwards made within, and store the result on exit."""
-        with self._working():
-            self._check_weights()
-            calibrator = self.calibrator
-        with calibrator.calibrating():
+        with self._current_calibrator().calibrating():
             yield
 
     def export(
@@ -227,7 +224,12 @@ class Graft:
             log.warning("%s", "; ".join(sharing))
         self._sharing = sharing
         report.warnings += sharing
-        self._swap(new, prepared.entries, prepared.strengths)  # last, so that no error can follow the change
+        try:
+            self.calibrator.note_adapters(_names(prepared.entries))
+            self._swap(new, prepared.entries, prepared.strengths)  # last, so that no error can follow the change
+        except BaseException:
+            self.calibrator.note_adapters(_names(self.request))
+            raise
         report.warnings += [*new.residency.warnings, *self._watch.found]
         self._watch.report_warnings = report.warnings
         return report
@@ -286,6 +288,11 @@ class Graft:
         if not self.model.describes(roots):
             self._renew(roots)
 
+    def _current_calibrator(self) -> Calibrator:
+        with self._working():
+            self._check_weights()
+            return self.calibrator
+
     def _check_weights(self, thoroughly: bool = True) -> None:
         """Look at the model anew if its weights were changed in place: it is another checkpoint then."""
         weights = self.model.weights
@@ -295,7 +302,7 @@ class Graft:
     def _renew(self, roots: Mapping[str, nn.Module]) -> None:
         model = self._discover(roots)
         self.calibrator.close()
-        self.calibrator = Calibrator(model, self._settings)
+        self.calibrator = Calibrator(model, self._settings, _names(self.request))
         self._unregister()
         self.model, self._cache = model, AdapterCache()
         self._register(roots)
@@ -311,7 +318,7 @@ class Graft:
         denoiser = roots[self.model.denoisers[0]]
         if (earlier := _grafts.get(denoiser)) is not None:
             if earlier.request:
-                names = ", ".join(repr(entry.path.name) for entry in earlier.request)
+                names = ", ".join(map(repr, _names(earlier.request)))
                 log.warning("Attaching ends this denoiser's earlier graft, and takes off %s: apply that again", names)
             earlier.detach()
         _grafts[denoiser] = self
@@ -331,6 +338,10 @@ class Graft:
             return
         with self._lock, torch.inference_mode(False), torch.no_grad():  # the pipeline may be given another denoiser
             self._remove_adapters()
+
+
+def _names(entries: Sequence[RequestedAdapter]) -> list[str]:
+    return [entry.path.name for entry in entries]
 
 
 def _only_uses_differ(entries: Sequence[RequestedAdapter], earlier: Sequence[RequestedAdapter]) -> bool:
@@ -384,9 +395,22 @@ class ShellGraft(Graft):
         calibration = None if plan.calibration is None else plan.calibration.id
         return (adapters, self._settings, calibration) if adapters else None
 
+    def depends_on_calibration(self) -> bool:
+        """Whether the solver had a say in the mounted request, even if it then left every layer exact."""
+        return any(adapter.solved for adapter in self._mounted.plan.adapters)
+
     def calibration_status(self) -> Status:
         """It waits for nothing, so a page can poll it during a generation."""
         return self.calibrator.status()
+
+    def calibrating_task(self, task: str) -> AbstractContextManager[CaptureSession]:
+        """`calibrating`, which resumes only a stopped block with the same `task`, at the session's `position`."""
+        return self._current_calibrator().calibrating(task)
+
+    def refresh_calibration(self) -> None:
+        """Look at the data folder again, and start or stop the automatic capture by what is there."""
+        with self._working():
+            self.calibrator.current()
 
     def restart_calibration(self) -> None:
         """Capture afresh in the next generations. The stored calibration stays in use until then."""

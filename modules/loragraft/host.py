@@ -70,6 +70,11 @@ class Host:
         return None
 
     @property
+    def checkpoint_name(self) -> str | None:
+        """What the user knows the model by. It labels the stored calibration."""
+        return None
+
+    @property
     def feeds_control_channels(self) -> bool:
         """Whether the denoiser is given the extra input channels that a control LoRA adds."""
         name = self.pipeline_name

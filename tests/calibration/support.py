@@ -90,3 +90,15 @@ def true_moment(*inputs):
 
 def is_hooked(model):
     return any("forward" in vars(module) or module._forward_pre_hooks for module in model.modules())
+
+
+def formula_model():
+    """What the "svd" samples in tests/formats are calibrations of, and on what. Only the SVD depends on an RNG."""
+    from sdnq import sdnq_post_load_quant
+
+    model = nn.Sequential(nn.utils.skip_init(nn.Linear, 128, 128)).requires_grad_(False)
+    model[0].weight.copy_((torch.arange(128.0 * 128).square() % 251).view(128, 128) / 256 - 0.5)
+    model[0].bias.copy_(torch.arange(128.0) / 128)
+    options = {"weights_dtype": "uint4", "use_svd": True, "svd_rank": 8, "add_skip_keys": False}
+    quantized = seeded(lambda: sdnq_post_load_quant(model, **options))
+    return quantized, torch.arange(40.0)[:, None] * torch.arange(1.0, 129) % 7 - 2

@@ -3,7 +3,7 @@
 import pytest
 
 from loragraft import demo
-from loragraft.calibration import store
+from loragraft.calibration import file
 from loragraft.cli import models
 from loragraft.cli.main import main
 from tests.calibration.support import attach, is_hooked
@@ -46,7 +46,7 @@ def test_a_stopped_run_goes_on_from_its_next_prompt(calibrate, pipeline, tmp_pat
     with pipeline.text_encoder.register_forward_pre_hook(stop_at_the_third):
         assert calibrate("a", "--count", 4, "--steps", 2) == 130 and only(tmp_path / "a").suffix == ".partial"
         assert calibrate("a", "--count", 4, "--steps", 2) == 0
-    assert len(prompts) == 5 and store.read(only(tmp_path / "a")).forwards == 8
+    assert len(prompts) == 5 and file.read(only(tmp_path / "a")).forwards == 8
 
 
 def test_adding_and_merging(calibrate, tmp_path, capsys):
@@ -54,7 +54,7 @@ def test_adding_and_merging(calibrate, tmp_path, capsys):
         assert calibrate(folder, "--count", 1, "--steps", 2, *words) == 0
     assert calibrate("a", "--merge", only(tmp_path / "b")) == 0
     assert calibrate("a", "--merge", only(tmp_path / "b"), SAMPLE) == 1 and SAMPLE.name in capsys.readouterr().err
-    assert store.read(only(tmp_path / "a")).forwards == 6
+    assert file.read(only(tmp_path / "a")).forwards == 6
 
 
 def test_a_folder_that_takes_no_file_is_a_failure(calibrate, tmp_path, capsys):

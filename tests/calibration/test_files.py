@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from loragraft.calibration import CalibrationError, store
+from loragraft.calibration import CalibrationError, file
 from loragraft.calibration.prompts import read_prompts
-from tests.calibration.support import attach, is_hooked, second_moment, statistic, true_moment
+from tests.calibration.support import attach, formula_model, is_hooked, second_moment, statistic, true_moment
 from tests.support.models import error
 
 SAMPLES = Path(__file__).parents[1] / "formats"
@@ -36,7 +36,7 @@ def sample_model():
 @pytest.mark.parametrize("kind", ["covariance", "rms"])
 def test_version_1_is_still_found_and_means_the_same(tmp_path, kind):
     sample = SAMPLES / f"calibration-v1-{kind}.safetensors"
-    (tmp_path / f"{store.read(sample).checkpoint}.safetensors").write_bytes(sample.read_bytes())
+    (tmp_path / f"{file.read(sample).checkpoint}.safetensors").write_bytes(sample.read_bytes())
     model, x = sample_model()
     graft = attach(model, tmp_path, calibration=kind)
     found = statistic(graft, "0")
@@ -45,13 +45,23 @@ def test_version_1_is_still_found_and_means_the_same(tmp_path, kind):
     assert kind == "rms" or error(second_moment(found), true_moment(x)) < 0.01
 
 
+def test_version_2_is_still_found_and_means_the_same(tmp_path):
+    sample = SAMPLES / "calibration-v2-svd.safetensors"
+    (tmp_path / f"{file.read(sample).checkpoint}-00000000.safetensors").write_bytes(sample.read_bytes())
+    model, x = formula_model()
+    graft = attach(model, tmp_path)
+    status = graft.calibrator.status()
+    assert status.provisional and status.adapters == ("style.safetensors",)
+    assert error(second_moment(statistic(graft, "0")), true_moment(x)) < 0.01
+
+
 def refused_or_sound(path):
     try:
-        calibration = store.read(path)
+        calibration = file.read(path)
     except CalibrationError as refusal:
         assert path.name in str(refusal)
     else:
-        assert calibration.id == store.read(SAMPLE).id
+        assert calibration.id == file.read(SAMPLE).id
 
 
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)
@@ -70,8 +80,8 @@ def test_damaged_bytes(tmp_path_factory, data):
 @given(st.data())
 def test_well_formed_nonsense(tmp_path_factory, data):
     tensors = load_file(SAMPLE)
-    with safe_open(SAMPLE, "pt") as file:
-        metadata = file.metadata()
+    with safe_open(SAMPLE, "pt") as opened:
+        metadata = opened.metadata()
     name = data.draw(st.sampled_from([*sorted(tensors), *sorted(metadata)]))
     if data.draw(st.booleans()):
         (tensors if name in tensors else metadata).pop(name)

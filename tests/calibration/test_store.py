@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import loragraft
-from loragraft.calibration import store
+from loragraft.calibration import file
 from tests.calibration.support import (
     Pipeline,
     attach,
@@ -104,7 +104,7 @@ def test_restart_keeps_the_old_one_in_use_and_delete_removes_it(tmp_path):
     generate(model, 47, start=100)
     assert (calibrator.status().state, calibrator.current().id) == ("capturing", old)
     generate(model, 1)
-    assert old != calibrator.current().id == store.read(path).id and not is_hooked(model)
+    assert old != calibrator.current().id == file.read(path).id and not is_hooked(model)
     calibrator.delete()
     assert calibrator.current() is None and is_hooked(model) and not list(tmp_path.iterdir())
 
@@ -151,7 +151,7 @@ def test_an_interrupted_block_stores_nothing_and_the_next_resumes_it():
 
 def test_a_block_without_a_forward_keeps_the_stored_one(tmp_path, caplog):
     path, model = stored(tmp_path), mlp()
-    assert calibrate(attach(model, tmp_path), model).id == store.read(path).id
+    assert calibrate(attach(model, tmp_path), model).id == file.read(path).id
     assert "nothing is stored" in caplog.text
 
 
@@ -180,14 +180,14 @@ def test_a_torn_file_is_reported_once_and_replaced(tmp_path, caplog, damage):
     graft = attach(model, tmp_path)
     assert graft.apply({}).calibration is None and path.name in graft.calibrator.status().problem
     generate(model)
-    assert len(caplog.records) == 1 and store.read(path).id == graft.calibrator.current().id
+    assert len(caplog.records) == 1 and file.read(path).id == graft.calibrator.current().id
 
 
 def test_a_newer_file_is_kept_and_ours_goes_beside_it(tmp_path, caplog):
     path = stored(tmp_path)
-    with safe_open(path, "pt") as file:
-        metadata = file.metadata()
-    save_file({name: value.clone() for name, value in load_file(path).items()}, path, metadata | {"version": "2"})
+    with safe_open(path, "pt") as opened:
+        metadata = opened.metadata()
+    save_file({name: value.clone() for name, value in load_file(path).items()}, path, metadata | {"version": "3"})
     newer = path.read_bytes()
     assert stored(tmp_path) != path and path.read_bytes() == newer
     model = mlp()
@@ -206,7 +206,7 @@ def test_a_disk_that_refuses_loses_neither_the_old_file_nor_the_new_capture(tmp_
     calibrator.restart()
     generate(model, start=100)
     assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == old
-    assert calibrator.current().id != store.read(path).id and not is_hooked(model)
+    assert calibrator.current().id != file.read(path).id and not is_hooked(model)
     assert len(caplog.records) == 1 and os.strerror(code) in calibrator.status().problem
 
 
@@ -222,18 +222,53 @@ def test_a_kill_during_a_write_leaves_the_old_file(tmp_path):
     path = stored(tmp_path)
     old = path.read_bytes()
     program = (
-        "import os, sys, pathlib, dataclasses; from loragraft.calibration import store;"
-        "path = pathlib.Path(sys.argv[1]); os.fsync = lambda file: (os.ftruncate(file, 99), os._exit(9));"
-        "store.write(dataclasses.replace(store.read(path), forwards=1), path)"
+        "import os, sys, pathlib, dataclasses; from loragraft.calibration import file;"
+        "path = pathlib.Path(sys.argv[1]); os.fsync = lambda fd: (os.ftruncate(fd, 99), os._exit(9));"
+        "file.write(dataclasses.replace(file.read(path), forwards=1), path)"
     )
     environment = os.environ | {"PYTHONPATH": str(Path(loragraft.__file__).parents[1])}
     assert subprocess.run([sys.executable, "-c", program, path], env=environment, check=False).returncode == 9
     (left,) = tmp_path.glob("*.tmp")
     assert path.read_bytes() == old
     os.utime(left, (0, 0))
-    model = mlp()
-    calibrate(attach(model, tmp_path), model, correlated(40))
+    attach(mlp(), tmp_path)
     assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("fault", [MemoryError(), RuntimeError("unable to mmap: Cannot allocate memory (12)")])
+def test_a_passing_lack_of_memory_neither_condemns_nor_replaces_the_file(tmp_path, monkeypatch, fault):
+    def refuse(*_):
+        raise fault
+
+    path, model = stored(tmp_path), mlp()
+    good = path.read_bytes()
+    with monkeypatch.context() as scarce:
+        scarce.setattr(file, "safe_open", refuse)
+        graft = attach(model, tmp_path)
+        generate(model, start=100)
+        assert graft.apply({}).calibration is None and "can't be read now" in graft.calibrator.status().problem
+    assert graft.apply({}).calibration == file.read(path).id and graft.calibrator.status().problem is None
+    assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == good
+
+
+@pytest.mark.parametrize("kind", ["rms", "covariance"])
+def test_a_manual_capture_that_finished_meanwhile_stays(tmp_path, kind):
+    slow, other = mlp(), mlp()
+    graft = attach(slow, tmp_path, calibration=kind)
+    generate(slow, 30)
+    manual = calibrate(attach(other, tmp_path, calibration=kind, capture=False), other, correlated(200)).id
+    generate(slow, 18)
+    assert file.read(graft.calibrator.status().path).id == manual
+
+
+def test_a_restart_outlasts_the_model(tmp_path):
+    path = stored(tmp_path)
+    old, graft = file.read(path).id, attach(mlp(), tmp_path)
+    graft.calibrator.restart()
+    graft.detach()
+    attach(model := mlp(), tmp_path)
+    generate(model, start=100)
+    assert file.read(path).id != old and list(tmp_path.iterdir()) == [path]
 
 
 @pytest.mark.parametrize("asks", [True, False])
@@ -241,11 +276,11 @@ def test_two_hosts_sharing_a_folder_agree_on_the_first_to_finish(tmp_path, asks)
     slow = mlp()
     graft = attach(slow, tmp_path)
     generate(slow, 30, start=100)
-    first = store.read(stored(tmp_path)).id
+    first = file.read(stored(tmp_path)).id
     if not asks:
         generate(slow, 18, start=200)
     assert graft.calibrator.current().id == first and not is_hooked(slow)
-    assert [store.read(path).id for path in tmp_path.iterdir()] == [first]
+    assert [file.read(path).id for path in tmp_path.iterdir()] == [first]
 
 
 def test_flux_fits_the_file_and_the_gpu(tmp_path):

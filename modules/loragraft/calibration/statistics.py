@@ -100,6 +100,8 @@ class Calibration:
     checkpoint: the fingerprint of the denoisers. Other components may be swapped, so each key has its own.
     forwards: how many denoiser forwards went into it.
     task, position: what an unfinished capture was doing, and how far it had come.
+    adapters: the names of those that were on for any of the forwards.
+    provisional: it was captured automatically with adapters on, so later generations may improve on it.
     components: the fingerprint of each of the loaded model's components, by name. It isn't stored.
     """
 
@@ -108,6 +110,8 @@ class Calibration:
     forwards: int = 0
     task: str = ""
     position: int = 0
+    adapters: frozenset[str] = frozenset()
+    provisional: bool = False
     components: Mapping[str, str] = field(default_factory=dict)
 
     @cached_property
@@ -139,6 +143,16 @@ class Calibration:
         vars(bound).update(id=self.id, groups=self.groups)  # hashing takes a while
         return bound
 
+    def renamed(self, checkpoint: str, components: Mapping[str, str]) -> Calibration:
+        """Under other fingerprints; `components` maps its own to those. It keeps its id, which images may name."""
+        statistics = {}
+        for key, statistic in self.statistics.items():
+            component, _, name = key.partition("/")
+            statistics[layer_key(components.get(component, component), name)] = statistic
+        renamed = replace(self, checkpoint=checkpoint, statistics=statistics)
+        vars(renamed)["id"] = self.id
+        return renamed
+
     def of(self, layer: Layer) -> Statistic | None:
         statistic = self.statistics.get(layer_key(self.components.get(layer.component, ""), layer.name))
         return statistic if statistic is not None and len(statistic.rms) == layer.size[1] else None
@@ -154,7 +168,13 @@ class Calibration:
             if pair not in done:
                 done[pair] = mine.merged(theirs) if len(mine.rms) == len(theirs.rms) else theirs
             statistics[key] = done[pair]
-        return replace(self, statistics=statistics, forwards=self.forwards + other.forwards)
+        return replace(
+            self,
+            statistics=statistics,
+            forwards=self.forwards + other.forwards,
+            adapters=self.adapters | other.adapters,
+            provisional=self.provisional and other.provisional,
+        )
 
 
 def layer_key(component_fingerprint: str, name: str) -> str:

@@ -1,37 +1,35 @@
-"""The calibration file (versioned safetensors, checked when read), and a checkpoint's files in the data folder."""
+"""The data folder, and one checkpoint's calibration files in it."""
 
 from __future__ import annotations
 
 import json
 import logging
 import os
+import re
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 
-import torch
-from safetensors import SafetensorError, safe_open
-from torch import Tensor
-
-from loragraft.calibration.statistics import COLUMNS, Calibration, Statistic
-from loragraft.files.atomic import is_temporary, write_atomically
+from loragraft.calibration.file import VERSION, CalibrationError, ForeignFileError, PassingReadError, read, write
+from loragraft.calibration.fingerprint import Identity, combined
+from loragraft.calibration.statistics import Calibration
+from loragraft.calibration.svd_signature import same_weights
+from loragraft.errors import AdapterError
+from loragraft.files.atomic import is_temporary
+from loragraft.files.header import read_header
 from loragraft.files.stamp import FileStamp, file_stamp
 
 log = logging.getLogger("loragraft")
 STALE_SECONDS = 3600
 """A temporary file this old was left by a process that was killed."""
-FORMAT, VERSION = "loragraft-calibration", 1
-MAX_COUNT = 2**53
-
-
-class CalibrationError(ValueError):
-    """A calibration file that can't be used. The message names the file and the cause."""
-
-
-class ForeignFileError(CalibrationError):
-    """The file may be perfectly good: it is from a newer version, or we may not read it."""
+IMPROVING_SLOTS = ("plain", "adapted")
+"""The automatic captures that improve a provisional calibration: without adapters, and with others than before."""
+SLOTS = ("automatic", *IMPROVING_SLOTS, "manual")
+FILE_NAME = re.compile(r"([0-9a-f]{24}(?:-[0-9a-f]{8})?)(?:\.v\d+)?\.(safetensors|\w+\.partial|restart)")
 
 
 def data_folder(chosen: str | os.PathLike[str] | None) -> Path:
@@ -47,72 +45,136 @@ def data_folder(chosen: str | os.PathLike[str] | None) -> Path:
     return Path(base) / "loragraft"
 
 
+@dataclass(frozen=True)
+class StoredCalibration:
+    """One checkpoint's files in the data folder, for a shell to list. `name` is what its host called the model."""
+
+    fingerprint: str
+    name: str | None
+    bytes: int
+    finished: bool
+
+
+def list_stored(folder: Path) -> list[StoredCalibration]:
+    """It reads each file's header once, so a page may poll it."""
+    listed = []
+    for fingerprint, paths in _files_in(folder).items():
+        size = sum(stamp.size for stamp in map(_stamp, paths) if stamp is not None)
+        name = next(filter(None, (_labels(path).get("name") for path in paths)), None)
+        if size:
+            listed.append(StoredCalibration(fingerprint, name, size, any(p.suffix == ".safetensors" for p in paths)))
+    return listed
+
+
+def delete_stored(folder: Path, fingerprint: str) -> None:
+    """Raises OSError."""
+    for path in _files_in(folder).get(fingerprint, ()):
+        path.unlink(missing_ok=True)
+
+
 class Store:
     """One checkpoint's calibration files, as the calibrator uses them. No fault here stops a generation.
 
-    `calibration` is the finished one, kept in memory even when the disk won't take it. An unfinished capture has a
-    `.partial` file of its own for each slot, "automatic" and "manual".
+    calibration: the finished one, kept in memory even when the disk won't take it. source: its file, if it has one.
+    unread: there is a file that could not be read just now, and that must not be replaced for that.
+    An unfinished capture has a `.partial` file for its slot. Files under version 1's names are read, never written.
     """
 
-    def __init__(self, folder: Path, checkpoint: str) -> None:
-        self.folder, self.checkpoint = folder, checkpoint
-        self.path = folder / f"{checkpoint}.safetensors"
+    def __init__(self, folder: Path, identity: Identity, name: str | None = None) -> None:
+        self.folder, self.checkpoint, self._identity = folder, identity.fingerprint, identity
+        self.stem = _stem_for(folder, identity)
         self.calibration: Calibration | None = None
+        self.source: Path | None = None
         self.problem: str | None = None
-        self._stamp: FileStamp | None = None
+        self.unread = False
+        self._labels = {"name": name or "", "signature": json.dumps(identity.signature)}
+        self._main, self._beside = (folder / f"{self.stem}{infix}.safetensors" for infix in ("", f".v{VERSION}"))
+        v1_paths = (folder / f"{identity.v1_fingerprint}{infix}.safetensors" for infix in (".v1", ""))
+        self._candidates = list(dict.fromkeys((self._main, self._beside, *v1_paths)))
+        self._marker = folder / f"{self.stem}.v{VERSION}.restart"
+        self._restart_asked = _stamp(self._marker) is not None
+        self._in_use: tuple[Path, FileStamp | None] | None = None
+        self._refused: dict[Path, FileStamp] = {}
+        self._foreign: set[Path] = set()
         self._reported: set[str] = set()
+        self._remove_stale_temporaries()
 
-    def refresh(self) -> bool:
-        """Read the file if it is new to us; another process may have written it. True if it gave a calibration."""
-        stamp = _stamp(self.path)
-        if stamp is None or stamp == self._stamp:
-            return False
-        self._stamp = stamp
-        try:
-            self.calibration = self._read(self.path)
-        except ForeignFileError as error:
-            beside = self.folder / f"{self.checkpoint}.v{VERSION}.safetensors"
-            if self.path == beside or _stamp(beside) is None:
-                self.report("kept", f"{error}. It is left as it is, and not used.")
-            if self.path == beside:
-                return False
-            self.path = beside
-            return self.refresh()
-        except CalibrationError as error:
-            self.report("damaged", f"{error}. The next finished capture replaces it.")
-            return False
-        return True
+    @property
+    def restart_asked(self) -> bool:
+        """Whether the user wants a fresh capture. The wish outlasts the model, until that capture is stored."""
+        return self._restart_asked
+
+    @restart_asked.setter
+    def restart_asked(self, asked: bool) -> None:
+        self._restart_asked = asked
+        with suppress(OSError):
+            if asked:
+                self._marker.touch()
+            else:
+                self._marker.unlink()
+
+    def refresh(self) -> None:
+        """Take up what has happened in the folder: another process may have written a file, or the user removed it."""
+        if self.unread:
+            self.unread, self.problem = False, None
+        if self.source is not None and _stamp(self.source) is None:
+            self.calibration = self.source = self._in_use = None
+        for path in self._candidates:
+            stamp = _stamp(path)
+            usable = stamp is not None and self._refused.get(path) != stamp
+            if stamp is not None and usable and ((path, stamp) == self._in_use or self._try(path, stamp)):
+                return
 
     def save(self, calibration: Calibration) -> None:
-        self.calibration = calibration
-        if self._write(calibration, self.path):
-            self._stamp, self.problem = _stamp(self.path), None
-            self.drop_partial("automatic")
+        path = self._beside if self._main in self._foreign else self._main
+        self.calibration = calibration = replace(calibration)  # a renamed one still has the id of its old keys
+        self.source = None
+        if self._write(calibration, path):
+            self.source, self._in_use, self.problem = path, (path, _stamp(path)), None
+            self.drop_partials("automatic", *(() if calibration.provisional else IMPROVING_SLOTS))
             self._remove_stale_temporaries()
 
+    def as_ours(self, calibration: Calibration) -> Calibration | None:
+        """Under the fingerprints of today's version; None if it is another checkpoint's."""
+        if calibration.checkpoint == self.checkpoint:
+            return calibration
+        if calibration.checkpoint == self._identity.v1_fingerprint:
+            return calibration.renamed(self.checkpoint, self._identity.v1_components)
+        return None
+
     def partial(self, slot: str) -> Calibration | None:
-        """What an interrupted capture left."""
-        path = self._partial_path(slot)
+        """What an interrupted capture left. Raises PassingReadError, since starting again would replace that."""
+        path = next(filter(_stamp, self._partial_paths(slot)), None)
         try:
-            return None if _stamp(path) is None else self._read(path)
+            return None if path is None else self._read(path)
+        except PassingReadError:
+            raise
         except CalibrationError as error:
             self.report("partial", f"{error}. That capture starts again.")
             return None
 
-    def save_partial(self, slot: str, calibration: Calibration) -> None:
-        self._write(calibration, self._partial_path(slot))
+    def partial_forwards(self, slot: str) -> int:
+        forwards = next(filter(None, map(_labels, self._partial_paths(slot))), {}).get("forwards", "")
+        return int(forwards) if forwards.isdecimal() else 0
 
-    def drop_partial(self, slot: str) -> None:
-        with suppress(OSError):
-            self._partial_path(slot).unlink()
+    def save_partial(self, slot: str, calibration: Calibration) -> None:
+        self._write(calibration, self._partial_paths(slot)[0])
+
+    def drop_partials(self, *slots: str) -> None:
+        for slot in slots:
+            for path in self._partial_paths(slot):
+                with suppress(OSError):
+                    path.unlink()
 
     def delete(self) -> None:
         """Raises OSError, since the user asked for it."""
         self.refresh()
-        self.path.unlink(missing_ok=True)
-        self.calibration = self.problem = self._stamp = None
-        self.drop_partial("automatic")
-        self.drop_partial("manual")
+        for path in self._candidates:
+            if path not in self._foreign:
+                path.unlink(missing_ok=True)
+        self.calibration = self.source = self.problem = self._in_use = None
+        self.restart_asked = False
+        self.drop_partials(*SLOTS)
 
     def report(self, topic: str, message: str) -> None:
         """Show a problem in the status, and log it once for each topic."""
@@ -121,21 +183,43 @@ class Store:
             self._reported.add(topic)
             log.warning("Calibration: %s", message)
 
-    def _partial_path(self, slot: str) -> Path:
-        return self.folder / f"{self.checkpoint}.v{VERSION}.{slot}.partial"
+    def _try(self, path: Path, stamp: FileStamp) -> bool:
+        """Read a finished file. False if it is no good, so that the next candidate should be tried."""
+        try:
+            self.calibration = self._read(path)
+        except PassingReadError as error:
+            self.unread = True
+            self.report("unread", f"{error}. The next request tries again.")
+            return True
+        except CalibrationError as error:
+            self._refused[path] = stamp
+            if not isinstance(error, ForeignFileError):
+                self.report("damaged", f"{error}. The next finished capture replaces it.")
+                return False
+            self._foreign.add(path)
+            if path == self._beside or _stamp(self._beside) is None:
+                self.report("kept", f"{error}. It is left as it is, and not used.")
+            return False
+        self.source, self._in_use = path, (path, stamp)
+        return True
+
+    def _partial_paths(self, slot: str) -> tuple[Path, Path]:
+        ours, v1 = f"{self.stem}.v{VERSION}", f"{self._identity.v1_fingerprint}.v1"
+        return self.folder / f"{ours}.{slot}.partial", self.folder / f"{v1}.{slot}.partial"
 
     def _read(self, path: Path) -> Calibration:
-        calibration = read(path)
-        if calibration.checkpoint != self.checkpoint:
+        calibration = self.as_ours(read(path))
+        if calibration is None:
             raise ForeignFileError(f"{path} is the calibration of another checkpoint")
         return calibration
 
     def _write(self, calibration: Calibration, path: Path) -> bool:
         try:
-            write(calibration, path)
+            write(calibration, path, self._labels)
         except OSError as error:
             cause = error.strerror or error
-            self.report("write", f"{self.path} can't be written: {cause}. A capture lasts until the model is unloaded.")
+            message = f"{self._main} can't be written: {cause}. A capture lasts until the model is unloaded."
+            self.report("write", message)
             return False
         return True
 
@@ -146,81 +230,45 @@ class Store:
                     path.unlink()
 
 
+def _stem_for(folder: Path, identity: Identity) -> str:
+    """What a checkpoint's files are named by. Relatives with SDNQ's SVD share a fingerprint, and get a suffix each."""
+    if not identity.signature:
+        return identity.fingerprint
+    for stem, paths in _files_in(folder).items():
+        for path in paths if stem.startswith(identity.fingerprint) else ():
+            with suppress(KeyError, TypeError, ValueError):  # a damaged header is no match
+                if same_weights(identity.signature, json.loads(_labels(path)["signature"])):
+                    return stem
+    return f"{identity.fingerprint}-{combined([ascii(identity.signature).encode()])[:8]}"
+
+
+def _files_in(folder: Path) -> dict[str, list[Path]]:
+    """Ours, by stem."""
+    files: dict[str, list[Path]] = {}
+    with suppress(OSError):
+        for path in sorted(folder.iterdir()):
+            match = FILE_NAME.fullmatch(path.name)
+            if match:
+                files.setdefault(match[1], []).append(path)
+    return files
+
+
+def _labels(path: Path) -> Mapping[str, str]:
+    """The short fields of a file's header; none if it can't be read."""
+    stamp = _stamp(path)
+    try:
+        return {} if stamp is None else _read_labels(path, stamp)
+    except AdapterError:
+        return {}
+
+
+@lru_cache(maxsize=256)
+def _read_labels(path: Path, stamp: FileStamp) -> Mapping[str, str]:
+    return {name: value for name, value in read_header(path).metadata.items() if name != "groups"}
+
+
 def _stamp(path: Path) -> FileStamp | None:
     try:
         return file_stamp(path)
     except OSError:
         return None
-
-
-def write(calibration: Calibration, path: Path) -> None:
-    """Whatever happens, `path` is afterwards the whole old file or the whole new one. Raises OSError."""
-    tensors = {}
-    for index, (_, statistic) in enumerate(calibration.groups):
-        for name, tensor in (("rms", statistic.rms), ("codes", statistic.codes), ("scales", statistic.scales)):
-            if tensor is not None:
-                tensors[f"{index}.{name}"] = tensor.contiguous()
-    groups = [{"layers": keys, "tokens": each.tokens, "samples": each.samples} for keys, each in calibration.groups]
-    metadata = {name: str(getattr(calibration, name)) for name in ("id", "checkpoint", "forwards", "task", "position")}
-    metadata |= {"format": FORMAT, "version": str(VERSION), "groups": json.dumps(groups)}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(path, tensors, metadata)
-
-
-def read(path: Path) -> Calibration:
-    """The file is neither open nor mapped afterwards."""
-    try:
-        with safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
-            if metadata.get("format") != FORMAT:
-                raise CalibrationError(f"{path} is not a calibration file")
-            if int(metadata["version"]) > VERSION:
-                raise ForeignFileError(f"{path} was written by a newer version of loragraft")
-            names = set(file.keys())
-
-            def take(name: str) -> Tensor | None:
-                return file.get_tensor(name).clone() if name in names else None
-
-            calibration = _parsed(metadata, take)
-    except CalibrationError:
-        raise
-    except OSError as error:
-        raise ForeignFileError(f"{path} can't be read: {error}") from error
-    except (SafetensorError, ValueError, KeyError, TypeError, RuntimeError) as error:
-        raise CalibrationError(f"{path} is damaged: {error}") from error
-    return calibration
-
-
-def _parsed(metadata: dict[str, str], take: Callable[[str], Tensor | None]) -> Calibration:
-    statistics = {}
-    for index, group in enumerate(json.loads(metadata["groups"])):
-        tensors = (take(f"{index}.{name}") for name in ("rms", "codes", "scales"))
-        statistic = _checked(group["tokens"], group["samples"], *tensors)
-        statistics.update(dict.fromkeys(map(str, group["layers"]), statistic))
-    forwards, position = int(metadata["forwards"]), int(metadata["position"])
-    if not statistics or not 0 <= forwards < MAX_COUNT or not 0 <= position < MAX_COUNT:
-        raise ValueError("its counts are impossible")
-    calibration = Calibration(metadata["checkpoint"], statistics, forwards, metadata["task"], position)
-    if calibration.id != metadata["id"]:
-        raise ValueError("its contents don't match its id")
-    return calibration
-
-
-def _checked(tokens: int, samples: int, rms: Tensor | None, codes: Tensor | None, scales: Tensor | None) -> Statistic:
-    if not all(type(count) is int and 0 < count < MAX_COUNT for count in (tokens, samples)):
-        raise ValueError("a token count is impossible")
-    if rms is None or not _is_magnitudes(rms, 1e20):
-        raise ValueError("a layer's RMS is missing or not finite")
-    if codes is None and scales is None:
-        return Statistic(tokens, samples, rms)
-    if codes is None or scales is None or not _is_magnitudes(scales, 1) or len(scales) > COLUMNS:
-        raise ValueError("a layer's sketch is incomplete or not finite")
-    if codes.dtype != torch.int8 or codes.shape != (len(rms), len(scales)):
-        raise ValueError("a layer's sketch has the wrong shape")
-    return Statistic(tokens, samples, rms, codes, scales)
-
-
-def _is_magnitudes(vector: Tensor, limit: float) -> bool:
-    if vector.dtype != torch.float32 or vector.ndim != 1 or not len(vector):
-        return False
-    return bool(((vector >= 0) & (vector <= limit)).all())

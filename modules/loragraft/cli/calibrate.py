@@ -42,9 +42,9 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from loragraft.calibration import store
+    from loragraft.calibration.file import read
 
-    others = [store.read(path) for path in args.merge or ()]
+    others = [read(path) for path in args.merge or ()]
     prompts = [] if others else _prompts(args)
     model = models.load(args)
     with models.layers_and_calibrator(model, models.settings(args, capture=False)) as (_, calibrator):
@@ -92,7 +92,7 @@ def _capture(calibrator: Calibrator, pipeline: Any, prompts: Sequence[str], args
 
 def _merge(calibrator: Calibrator, others: Sequence[Calibration], paths: Sequence[Path]) -> None:
     for other, path in zip(others, paths, strict=True):
-        if other.checkpoint != calibrator.fingerprint:
+        if not calibrator.accepts(other):
             raise ValueError(f"{str(path)!r} is the calibration of another checkpoint")
     calibrator.merge(others)
 

@@ -19,7 +19,6 @@ from loragraft.convert.lora_file import (
     LayerFactors,
     LoraWriter,
     full_name,
-    fused_copies,
     solved_factors,
     stored_factors,
     weighting_of,
@@ -28,6 +27,7 @@ from loragraft.convert.lora_file import (
 from loragraft.convert.lora_keys import prefix_of
 from loragraft.deltas import LowRank, Term
 from loragraft.errors import AdapterError
+from loragraft.hosting.origin import origin_warnings
 from loragraft.hosting.request import RequestedAdapter
 from loragraft.layers.discovery import LayerSite, Model
 from loragraft.report import Progress, Report
@@ -93,13 +93,12 @@ def export(
 
 def _gather(request: Sequence[RequestedAdapter], file: LoraWriter, rank: int) -> list[_SummedChange]:
     changes: dict[LayerSite, _SummedChange] = {}
-    copies = fused_copies(file.model)
     for entry in request:
         adapter = resolve(entry.path, file.model.components, entry.use.component)
         strengths = dict(zip(file.model.names, entry.strengths(file.model.names), strict=True))
         for found, delta in adapter.deltas(entry.use.max_rank):
             site, strength = cast(LayerSite, found), strengths[found.component, found.name]
-            if not strength or site in copies:
+            if not strength:
                 continue
             if site.op not in OPS:
                 kind = "a norm or a loose parameter" if site.op == "parameter" else f"of the kind {site.op}"
@@ -111,7 +110,8 @@ def _gather(request: Sequence[RequestedAdapter], file: LoraWriter, rank: int) ->
             if delta.bias is not None:
                 change.bias = strength * delta.bias.float().cpu() + (0 if change.bias is None else change.bias)
         file.skipped += [(key, f"{reason} ({entry.path.name})") for key, reason in adapter.skipped]
-        file.warnings += [f"{entry.path.name!r}: {warning}" for warning in adapter.warnings]
+        warnings = [*adapter.warnings, *origin_warnings(adapter.metadata, file.model)]
+        file.warnings += [f"{entry.path.name!r}: {warning}" for warning in warnings]
     return sorted(changes.values(), key=lambda change: change.site.size)  # so that the solver's batches fill
 
 

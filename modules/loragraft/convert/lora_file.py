@@ -12,7 +12,6 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from loragraft.adapters.layer_index import LayerIndex
 from loragraft.calibration import Calibration, weighting_for
 from loragraft.convert.readers import reader_for
 from loragraft.deltas import Component, LowRank, Weighting
@@ -144,11 +143,6 @@ def stored_dtype(site: LayerSite) -> torch.dtype:
 
 def full_name(site: LayerSite) -> str:
     return f"{site.component}.{site.name}".strip(".")
-
-
-def fused_copies(model: Model) -> set[object]:
-    """The sites that `fuse_qkv_projections` added. A file names their parts, and reaches both."""
-    return {span.site for component in model.components.values() for span in LayerIndex(component).copies.values()}
 
 
 def weighting_of(site: LayerSite, calibration: Calibration | None, kind: str) -> Weighting | None:

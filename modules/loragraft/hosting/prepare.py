@@ -20,6 +20,7 @@ from loragraft.deltas.axis import take
 from loragraft.errors import AdapterError
 from loragraft.hosting import widening
 from loragraft.hosting.compression import Compressed, CompressionJob, compress
+from loragraft.hosting.origin import origin_warnings
 from loragraft.hosting.planner import FileBudget, Planner, is_full, meta_factors
 from loragraft.hosting.request import Name, RequestedAdapter
 from loragraft.layers.discovery import LayerSite, Model
@@ -181,9 +182,8 @@ def prepare_adapter(
         if entry.path.name in str(error):
             raise
         raise AdapterError(f"{entry.label}: {error}") from error  # from a layer, which doesn't know the file
-    return PreparedAdapter(
-        changes, list(adapter.skipped), list(adapter.warnings), solved, time.perf_counter() - started
-    )
+    warnings = [*adapter.warnings, *origin_warnings(adapter.metadata, model)]
+    return PreparedAdapter(changes, list(adapter.skipped), warnings, solved, time.perf_counter() - started)
 
 
 def _counted(deltas: Iterable[tuple[Site, Delta]], total: int, progress: Progress) -> Iterator[tuple[Site, Delta]]:
@@ -202,7 +202,8 @@ def prepare_from_header(entry: RequestedAdapter, model: Model, settings: Setting
         shape = job.terms[0].shape
         factors = meta_factors(shape, min(job.rank, *shape))
         changes[job.index] = changes[job.index].with_result(Compressed((factors,), False, math.nan, None))
-    return PreparedAdapter(changes, list(adapter.skipped), list(adapter.warnings), False, 0.0)
+    warnings = [*adapter.warnings, *origin_warnings(adapter.metadata, model)]
+    return PreparedAdapter(changes, list(adapter.skipped), warnings, False, 0.0)
 
 
 def compresses_as_released(entry: RequestedAdapter, model: Model, settings: Settings) -> bool:

@@ -17,15 +17,15 @@ from loragraft.host import DiffusersHost, Host, denoisers_among, unwrapped
 from loragraft.layers.kinds import KINDS, REVISERS
 from loragraft.layers.plain import ParameterLayer
 from loragraft.layers.same_weights import fused_parts, tied_embeddings
-from loragraft.layers.weight_watch import WeightWatch
+from loragraft.layers.weight_samples import WeightSamples
 from loragraft.routes.layer import Layer, Location, Part
 
 
 class LayerSite(Site):
     """A named weight, and the layers that hold it: each a cut of it, or each all of it."""
 
-    def __init__(self, name: str, layer: Layer, part: Part, watch: WeightWatch) -> None:
-        self._watch = watch
+    def __init__(self, name: str, layer: Layer, part: Part, samples: WeightSamples) -> None:
+        self._samples = samples
         self.component, self.name, self.shape, self.op = layer.component, name, part.shape, layer.op
         self.takes_bias = layer.takes_bias
         self.bias_size = layer.module.out_channels if layer.op == "conv_transpose" else part.shape[0]
@@ -47,7 +47,7 @@ class LayerSite(Site):
         """The holders that make up the weight once."""
         holders = self.holders if self.holders[0][1].cut else self.holders[:1]
         for layer, _ in holders:
-            self._watch.note_read(layer)
+            self._samples.note_read(layer)
         return holders
 
 
@@ -65,7 +65,7 @@ class Model:
         self._structure = _structure(roots)
         self._first_layers: list[Layer] = []
         found = {name: self._discover(name, root) for name, root in roots.items()}
-        self.weights = WeightWatch(self.layers)
+        self.weights = WeightSamples(self.layers)
         for name, root in roots.items():
             self._add_component(name, root, *found[name])
         self.modules = frozenset(layer.location.lineage[0] for layer in self.layers)

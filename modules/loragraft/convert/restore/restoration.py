@@ -10,13 +10,11 @@ from typing import Any, cast
 from torch import Tensor
 
 from loragraft.calibration import Calibration
-from loragraft.calibration.fingerprint import combined, component_fingerprint
 from loragraft.convert.lora_file import (
     OPS,
     LayerFactors,
     LoraWriter,
     full_name,
-    fused_copies,
     solved_factors,
     weighting_of,
 )
@@ -26,6 +24,7 @@ from loragraft.convert.restore.reference import Reference, WrongReference, is_qu
 from loragraft.deltas import Dense
 from loragraft.errors import AdapterError
 from loragraft.files.header import read_header
+from loragraft.hosting.origin import checkpoint_label, is_restore_of
 from loragraft.hosting.request import matches, unmatched
 from loragraft.layers.discovery import LayerSite, Model
 from loragraft.report import Progress, Report
@@ -78,7 +77,7 @@ class Restoration:
             raise AdapterError(f"{path}: the model has no quantized layer, so there is nothing to restore")
         components = list(dict.fromkeys(site.component for site in quantized))
         self._reference = Reference(reference, model, components)
-        self._checkpoint = _fingerprint(model, components)
+        self._checkpoint = checkpoint_label(model, components, self._reference.identity)
         self._file = file = LoraWriter(path, "restore", model, overwrite or self._is_superseded(Path(path)), reader)
         if not self._reference.components:
             raise self._reference.refusal(f"it has none of the quantized layers, such as {full_name(quantized[0])}")
@@ -176,16 +175,15 @@ class Restoration:
             fields = read_header(path.expanduser()).metadata
         except AdapterError:
             return False
-        return (fields.get("loragraft.format"), fields.get("loragraft.checkpoint")) == ("restore", self._checkpoint)
+        return is_restore_of(fields, self._checkpoint)
 
 
 def _quantized_sites(model: Model) -> Iterator[LayerSite]:
     """Each weight once, under its first name."""
     seen: set[object] = set()
-    copies = fused_copies(model)
     for component in model.components.values():
         for site in cast(Mapping[str, LayerSite], component.sites).values():
-            if is_quantized(site) and site not in copies and site.holders[0] not in seen:
+            if is_quantized(site) and site.holders[0] not in seen:
                 seen.add(site.holders[0])
                 yield site
 
@@ -195,8 +193,3 @@ def _quantized_weight(site: LayerSite) -> Tensor:
         return site.weight()
     except AdapterError as error:
         raise AdapterError(f"{full_name(site)} can't be restored, since its weight can't be read ({error})") from error
-
-
-def _fingerprint(model: Model, components: list[str]) -> str:
-    found = (component_fingerprint([each for each in model.layers if each.component == name]) for name in components)
-    return combined((fingerprint or "").encode() for fingerprint in found)

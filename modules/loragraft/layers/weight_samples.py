@@ -17,7 +17,7 @@ SPOT_CHECKS = 2
 SAMPLES = 256
 
 
-class WeightWatch:
+class WeightSamples:
     """Samples of a `Model`'s weights, by which its graft learns that what it has prepared is stale.
 
     Only contents tell: writing through `.data` leaves no other trace. To keep a check quick, it covers the layers whose
