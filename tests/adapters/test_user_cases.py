@@ -111,34 +111,40 @@ def test_alpha_from_the_header_unless_a_tensor_has_one(flux, tmp_path):
     assert_changes(flux, {save(tmp_path, tensors, lora_adapter_metadata=config): 1.0}, {Q: delta / 2})
 
 
+@pytest.mark.parametrize("kind", ["float32", "sdnq-uint4", "sdnq-svd-hadamard", "bnb-nf4", "fp8-cast"])
 @torch.no_grad()
-def test_control_lora_widens_the_input_until_it_is_removed(tmp_path):
-    model, reference = tiny_flux(None), tiny_flux(None, config={"in_channels": 32, "out_channels": 16})
+def test_control_lora_widens_the_input_until_it_is_removed(tmp_path, kind):
+    """User case U24. The input layer is quantized too, which quantizers leave out by default."""
+    model, reference = (tiny_flux(None, config={"in_channels": width, "out_channels": 16}) for width in (128, 256))
+    merged = {key: value.clone() for key, value in model.state_dict().items()}
+    for name, weight in layers.quantize_as(model, kind).items():
+        merged[f"{name}.weight"] = weight.float()
+        merged[f"{name}.bias"] = model.get_submodule(name).bias.float().clone()
     (wide, control), (block, out), (narrow, style) = (
-        pair("img_in", 128, 32),
+        pair("img_in", 128, 256),
         pair("double_blocks.0.img_attn.proj"),
-        pair("img_in", 128, 16),
+        pair("img_in", 128, 128),
     )
     first_bias, second_bias, norm = noise(128), noise(128), noise(32)
     tensors = (
         wide | block | {"img_in.lora_B.bias": first_bias, "double_blocks.0.img_attn.proj.lora_B.bias": second_bias}
     )
     tensors["double_blocks.0.img_attn.norm.query_norm.scale"] = norm
-    merged = {key: value.clone() for key, value in model.state_dict().items()}
-    merged["x_embedder.weight"] = nn.functional.pad(merged["x_embedder.weight"] + 0.5 * style, (0, 16)) + control
+    merged["x_embedder.weight"] = nn.functional.pad(merged["x_embedder.weight"] + 0.5 * style, (0, 128)) + control
     merged["x_embedder.bias"] += first_bias
     merged[f"{T0}.attn.to_out.0.weight"] += out
     merged[f"{T0}.attn.to_out.0.bias"] += second_bias
     merged[f"{T0}.attn.norm_q.weight"] = norm
     reference.load_state_dict(merged)
-    base, before = run_flux(model), snapshot(model)
+    base, before = run_flux(model, channels=128), snapshot(model)
     with attach(model, mode="auto") as graft:
+        assert graft.model.components[""].sites["x_embedder"].holders[0][0].quantized == (kind != "float32")
         report = graft.apply({save(tmp_path, tensors): 1.0, save(tmp_path, narrow, "style.safetensors"): 0.5})
         assert report.skipped == []
-        assert error(run_flux(model, channels=32), run_flux(reference, channels=32)) < 1e-5
+        assert error(run_flux(model, channels=256), run_flux(reference, channels=256)) < 1e-5
         graft.apply({})
-        assert model.x_embedder.in_features == model.config.in_channels == 16
-        assert torch.equal(run_flux(model), base) and snapshot(model) == before
+        assert model.x_embedder.in_features == model.config.in_channels == 128
+        assert torch.equal(run_flux(model, channels=128), base) and snapshot(model) == before
 
 
 @pytest.mark.parametrize("wrapped", [False, True])

@@ -17,6 +17,7 @@ from loragraft.host import Host
 from tests.calibration.support import Pipeline, calibrate, correlated, mlp, seeded
 from tests.support.files import linears, write_lora
 from tests.support.models import error, run_flux, snapshot, tiny_flux
+from tests.trust.mixed import Mixed, adapters
 
 QUIET = Settings(capture=False)
 
@@ -307,3 +308,15 @@ def test_fused_projections_follow_block_weights_and_are_exported(path, leaves, c
     plain = tiny_flux(None)
     loragraft.attach(plain, QUIET).apply({exported: 1.0})
     assert error(run_flux(plain) - base, expected - base) < 1e-3
+
+
+@pytest.mark.parametrize("route", ["auto", "branch", "fold"])
+@pytest.mark.parametrize("family", ["locon", "lokr", "dora", "oft"])
+def test_sdnq_with_an_adapter_runs_outside_no_grad(tmp_path, family, route):
+    model, x = Mixed(["sdnq-uint4", "sdnq-int8-matmul"]), torch.randn(1, 40, 128)
+    for block in model.blocks:
+        block.norm.requires_grad_()
+    loragraft.attach(model, Settings(route=route)).apply({adapters(tmp_path, [family], 2)[family]: 1.0})
+    expected = model(x)
+    with torch.enable_grad():
+        assert error(model(x).detach(), expected) < 1e-5
