@@ -300,8 +300,9 @@ def test_fused_projections_follow_block_weights_and_are_exported(path, leaves, c
     fused = {"transformer_blocks.0.attn.to_qkv": torch.cat(list(changes.values()))}
     base, expected = run_flux(model), run_flux(merged(model, fused))
     graft = loragraft.attach(model, QUIET)
-    graft.apply({path: Use(blocks={"*.attn.to_?": 0})})
-    assert torch.equal(run_flux(model), base)
+    for pattern in ("*.attn.to_?", "*.attn.to_qkv"):
+        graft.apply({path: Use(blocks={pattern: 0})})
+        assert torch.equal(run_flux(model), base)
     graft.apply({path: 1.0})
     assert error(run_flux(model) - base, expected - base) < 1e-3 and not caplog.messages
     graft.export(exported := path.with_stem("exported"))
@@ -320,3 +321,64 @@ def test_sdnq_with_an_adapter_runs_outside_no_grad(tmp_path, family, route):
     expected = model(x)
     with torch.enable_grad():
         assert error(model(x).detach(), expected) < 1e-5
+
+
+def test_changed_norms_and_tables_compile_into_one_graph(path):
+    torch.compiler.reset()
+    model, inputs = tiny_wan(), (torch.randn(1, 4, 1, 4, 4), torch.tensor([500]), torch.randn(1, 3, 16))
+    changes = {"blocks.0.scale_shift_table": torch.randn(1, 6, 24), "blocks.1.attn1.norm_q": torch.randn(24)}
+    save_file({f"{name}.diff": change for name, change in changes.items()}, path)
+    expected, tables = merged(model, changes)(*inputs).sample, snapshot(model)[0]
+    loragraft.attach(model, QUIET).apply({path: 1.0})
+    found = torch.compile(model, backend="eager", fullgraph=True)(*inputs).sample
+    assert error(found, expected) < 1e-5 and snapshot(model)[0] == tables
+
+
+def test_a_request_made_while_a_real_step_cache_skips_blocks_is_no_fault(path, caplog):
+    from diffusers import FirstBlockCacheConfig
+
+    model, last_block_calls = tiny_flux(None), []
+    write_lora(path, model, linears(model))
+    model.enable_cache(FirstBlockCacheConfig(threshold=1e9))
+    model.single_transformer_blocks[-1].proj_out.register_forward_hook(lambda *_: last_block_calls.append(1))
+    graft = ShellGraft(Host({"": model}), QUIET)
+    with model.cache_context("cond"):
+        run_flux(model)
+        graft.apply({path: 1.0})
+        run_flux(model)
+    assert last_block_calls == [1] and not graft.never_ran() and not caplog.messages
+
+
+def test_a_dora_is_prepared_afresh_after_diffusers_fuses_a_lora(path):
+    from peft import LoraConfig
+
+    model, name = tiny_flux(None), "transformer_blocks.1.attn.to_k"
+    write_lora(lora := path.with_stem("lora"), model, [name])
+    save_file(load_file(lora) | {f"{name}.lora_magnitude_vector": torch.ones(128)}, path)
+    graft = loragraft.attach(model, QUIET)
+    graft.apply({path: 1.0})
+    graft.apply({})
+    model.add_adapter(LoraConfig(r=4, target_modules=[name], init_lora_weights=False))
+    model.fuse_lora()
+    model.unload_lora()
+    graft.apply({path: 1.0})
+    layer = model.get_submodule(name)
+    assert error((layer(torch.eye(128)) - layer.bias).norm(dim=0), torch.ones(128)) < 1e-5
+
+
+@pytest.mark.parametrize("regional", [False, True])
+def test_watching_diffusers_blocks_breaks_no_graph_and_compiles_nothing_twice(path, regional):
+    from torch._dynamo.testing import CompileCounter
+
+    torch.compiler.reset()
+    model, counter = tiny_flux(None), CompileCounter()
+    expected = run_flux(merged(model, write_lora(path, model, linears(model, "to_q"))))
+    graft = ShellGraft(Host({"": model}), QUIET)
+    (model.compile_repeated_blocks if regional else model.compile)(backend=counter, fullgraph=True)
+    run_flux(model)
+    bare = counter.frame_count
+    for _ in range(2):
+        graft.apply({path: 1.0})
+        assert error(run_flux(model), expected) < 1e-5 and not graft.never_ran()
+        graft.apply({})
+    assert counter.frame_count == 2 * bare

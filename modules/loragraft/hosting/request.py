@@ -14,6 +14,7 @@ from loragraft.adapters import files_of
 from loragraft.errors import AdapterError
 from loragraft.files.stamp import file_stamp
 from loragraft.host import is_text_encoder
+from loragraft.layers.same_weights import FUSED_COPIES
 from loragraft.settings import Use, is_rank
 
 MAX_STRENGTH = 1e6
@@ -79,7 +80,10 @@ def _choices(names: tuple[Name, ...], patterns: tuple[str, ...]) -> Sequence[int
 
 
 def matches(name: Name, pattern: str) -> bool:
-    spellings = (name[1], ".".join(name))
+    """A pattern that spells out a fused projection, such as `to_qkv`, names its parts."""
+    parent, dot, leaf = name[1].rpartition(".")
+    fused = [parent + dot + copy for copy, parts in FUSED_COPIES.items() if leaf in parts and copy in pattern]
+    spellings = [spelling for path in (name[1], *fused) for spelling in (path, f"{name[0]}.{path}")]
     if any(sign in pattern for sign in "*?["):
         return any(fnmatchcase(path, pattern) or fnmatchcase(path, f"{pattern}.*") for path in spellings)
     return any(f"{path}.".startswith(f"{pattern}.") for path in spellings)

@@ -18,6 +18,7 @@ from functools import cache, partial
 from types import MethodType, SimpleNamespace
 from typing import Any
 
+import torch
 from torch import nn
 
 from loragraft.routes.base import Mount
@@ -205,13 +206,17 @@ def _forward_like(own: Callable[..., Any]) -> Callable[..., Any]:
         module = wrapper.module
         if wrapper.watched:
             wrapper.ran = True
-        call = partial(type(module).forward, module) if wrapper.foreign is None else wrapper.foreign
+        # torch.compile can't look `forward` up on a class that is marked `allow_in_graph`, as diffusers' blocks are.
+        current = own if torch.compiler.is_compiling() and module._modules else type(module).forward
+        call = partial(current, module) if wrapper.foreign is None else wrapper.foreign
         for interceptor in wrapper.chain[::-1]:
             call = partial(interceptor.__call__, call, module)
         if not args and "input" in kwargs:  # torch's layers can be called so; interceptors take the input by position
             args = (kwargs.pop("input"),)
         return call(*args, **kwargs)
 
+    # torch.compile limits the recompiles of each code object, so no two classes may share one.
+    forward.__code__ = forward.__code__.replace()
     vars(forward)["__signature__"] = inspect.signature(own)
     return forward
 
