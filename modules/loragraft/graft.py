@@ -356,13 +356,16 @@ class ShellGraft(Graft):
     A shell uses the public methods, `adjust`, and these, and nothing else of a graft.
     """
 
-    def prepare(self, request: Mapping[Any, float | Use], progress: Progress | None = None) -> PreparedRequest:
+    def prepare(
+        self, request: Mapping[Any, float | Use], progress: Progress | None = None, keep_calibration: bool = False
+    ) -> PreparedRequest:
         """The first half of `apply`: read, compress and plan. The model doesn't change.
 
         `progress` counts the layers of each file that has to be read, and may raise to stop.
+        `keep_calibration` makes it the first half of `adjust`.
         """
         with self._working():
-            return self._prepare(request, keep_calibration=False, progress=progress)
+            return self._prepare(request, keep_calibration, progress)
 
     def mount(self, prepared: PreparedRequest) -> Report:
         """The second half: replace the request that is on. Nothing is read or solved, so requests can take turns."""

@@ -162,7 +162,7 @@ def _caveats(file: LoraWriter) -> Iterator[str]:
     if file.skipped:
         key, reason = file.skipped[0]
         yield f"{len(file.skipped)} changes are not in the file, such as {key!r}: {reason}"
-    if any(layer.bias is not None for layer in file.layers):
+    if not file.reader.reads_biases and any(layer.bias is not None for layer in file.layers):
         yield "the file changes biases, which ComfyUI ignores"
     if any(layer.down.shape[1] != layer.site.size[1] for layer in file.layers):
         yield "the file is a control LoRA, whose wider input layer ComfyUI ignores"

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from torch import nn
 
 from loragraft.layers.bnb import Bnb4BitLayer, BnbInt8Layer
+from loragraft.layers.comfy import COMFY_KINDS
 from loragraft.layers.fp8 import CastLayer, ScaledLayer
 from loragraft.layers.generic import FakeQuantizedLayer, GenericLayer
 from loragraft.layers.gguf import GGUFLayer
@@ -23,6 +24,7 @@ from loragraft.routes.layer import Layer, Location
 KINDS: tuple[type[Layer], ...] = (
     SDNQLayer,
     *NUNCHAKU_KINDS,
+    *COMFY_KINDS,
     GGUFLayer,
     Bnb4BitLayer,
     BnbInt8Layer,

@@ -1,0 +1,113 @@
+"""loragraft's loader beside ComfyUI's own, in a real ComfyUI and through its `/prompt`.
+
+    COMFYUI_DIR=~/ComfyUI python -m benchmarks.comfyui error [FORMAT ...]
+    COMFYUI_DIR=~/ComfyUI python -m benchmarks.comfyui speed [FORMAT ...]    (needs a GPU)
+
+`error` draws with the built-in model, and `speed` times random FLUX.1-size blocks. See tests/comfyui/harness.py for
+the other variables.
+"""
+
+import argparse
+import runpy
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from loragraft import demo
+from tests.comfyui import harness
+from tests.comfyui.harness import ComfyUI, Node, built_in, encode, flux, ours, probe, sample, settings
+
+WEIGHTS = runpy.run_path(str(harness.HERE / "models" / "weights.py"))
+RANK, STEPS = 32, 20
+
+
+def write_lora(path: Path, norms: dict[str, tuple[Sequence[int], float]], seed: int) -> str:
+    """A random LoRA, whose change of each layer has the given shape and about the given norm."""
+    generator, tensors = torch.Generator().manual_seed(seed), {}
+    for name, ((rows, columns), norm) in norms.items():
+        up, down = torch.randn(rows, RANK, generator=generator), torch.randn(RANK, columns, generator=generator)
+        tensors[f"diffusion_model.{name}.lora_up.weight"] = (up * norm / (rows * RANK) ** 0.5).bfloat16()
+        tensors[f"diffusion_model.{name}.lora_down.weight"] = (down / columns**0.5).bfloat16()
+    save_file(tensors, path)
+    return path.name
+
+
+def error(comfy: ComfyUI, formats: Sequence[str]) -> None:
+    """The latents' distance from the float model's with the same LoRA, over 8 prompts with 4 seeds each."""
+    state = WEIGHTS["built_in"](demo.MODEL)
+    linears = {key.removesuffix(".weight"): w for key, w in state.items() if "_blocks." in key and w.ndim == 2}
+    norms = {name: (weight.shape, 0.01 * float(weight.norm())) for name, weight in linears.items()}
+    faint = write_lora(comfy.loras / "faint.safetensors", norms, 0)
+    # ComfyUI's loader can't place the diffusers names of `gold` in a GGUF model's fused layers by itself.
+    save = Node("LoragraftSave", model=ours(flux("float"), demo.LORA.name), filename_prefix="loras/gold", rank=256)
+    comfy.run(save)
+    prompts = demo.names()[::41][:8]
+
+    def draw(model: Node) -> torch.Tensor:
+        return torch.cat(
+            comfy.values(*(sample(model, encode(text), seed, batch=4) for seed, text in enumerate(prompts)))
+        )
+
+    loras = (faint, "gold_00001_.safetensors")
+    truths = [draw(built_in(flux("float"), name)) for name in loras]
+    print("| Format | 1% LoRA: built-in | loragraft | `gold`: built-in | loragraft |\n|---|---|---|---|---|")
+    for format in formats:
+        errors = [
+            (draw(loader(flux(format), name)) - truth).norm() / truth.norm()
+            for name, truth in zip(loras, truths, strict=True)
+            for loader in (built_in, ours)
+        ]
+        print(f"| {format} | " + " | ".join(f"{each:.2%}" for each in errors) + " |", flush=True)
+
+
+def speed(comfy: ComfyUI, formats: Sequence[str]) -> None:
+    """A step's median, and a whole run of the sampler after a change of strength, at 1024 × 1024."""
+    norms = {name: (shape, 1.0) for name, shape in WEIGHTS["full_size_linears"]().items()}
+    files = [write_lora(comfy.loras / f"random{seed}.safetensors", norms, seed) for seed in range(4)]
+
+    def measure(model: Node, steps: int = STEPS) -> tuple[float, float]:
+        measured = probe("Disturb", model=model, action="measure")
+        latent = sample(measured, Node("RandomConditioning"), steps=steps, size=1024)
+        started = time.perf_counter()
+        (messages,) = comfy.values(probe("Messages", after=latent))
+        seconds = [data["seconds"] for event, data in messages if event == "step"]
+        return statistics.median(seconds), time.perf_counter() - started
+
+    def chain(model: Node, loader: Callable[..., Node], count: int, strength: float) -> Node:
+        for name in files[:count]:
+            model = loader(model, name, strength)
+        return model
+
+    print("| Format | LoRAs | Step, ms: bare | built-in | loragraft | Run, s: built-in | loragraft |", flush=True)
+    for format in formats:
+        model = Node("RandomFlux", format=format)
+        bare, _ = measure(model, 8)
+        if format != "float":
+            measure(chain(model, ours, 1, 0.1), 52)  # the checkpoint's calibration
+        for count in (1, 4) if format == "Q4_K" else (1,):
+            results = []
+            for loader in (built_in, ours):
+                measure(chain(model, loader, count, 0.5), 1)  # reads the files, and compiles the kernels
+                results.append(measure(chain(model, loader, count, 1.0)))
+            steps = " | ".join(f"{1000 * each:.1f}" for each in (bare, results[0][0], results[1][0]))
+            print(f"| {format} | {count} | {steps} | {results[0][1]:.2f} | {results[1][1]:.2f} |", flush=True)
+        if format in ("fp8", "Q4_K"):
+            measure(settings(model, accelerate=True), 1)
+            print(
+                f"| {format} | accelerate | {1000 * measure(settings(model, accelerate=True), 8)[0]:.1f} |", flush=True
+            )
+
+
+if __name__ == "__main__":
+    suites = {"error": error, "speed": speed}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("suite", choices=suites)
+    parser.add_argument("formats", nargs="*", default=harness.FORMATS)
+    chosen = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder, ComfyUI(Path(folder), real=True) as server:
+        suites[chosen.suite](server, chosen.formats)
