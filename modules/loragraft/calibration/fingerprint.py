@@ -76,12 +76,14 @@ def component_fingerprint(layers: Sequence[Layer], sampler: Sampler = _samples) 
     """The same for every load of a checkpoint. None on the meta device, where there are no contents to tell it by.
 
     SDNQ draws its SVD at random, so quantizing on load gives such a layer other codes every time. Its bias and the
-    settings count instead.
+    settings count instead, unless the component has nothing but such codes.
     """
     weights = _own_weights(layers)
     drawn = [layer for layer in weights if has_svd(layer)]
     samples = [sample for layer in weights for sample in sampler(layer, False)] if drawn else []
     samples += [sample for layer in weights if not has_svd(layer) for sample in sampler(layer, True)]
+    if not samples:
+        return codes_fingerprint(layers)
     if drawn and any(sampler(drawn[0], True)):
         # The commonest only: dynamic quantization may decide a close case either way.
         samples.append(Counter(map(_sdnq_settings, drawn)).most_common(1)[0][0])
