@@ -1,7 +1,8 @@
 // Turns the API's answers into elements. Names and messages come from strangers' files,
 // so they only ever become text nodes and attribute values.
 window.loragraftViews = (() => {
-  const MARKS = { none: '–', exact: '✓', compressed: '≈', 'handed back': '↩', failed: '✕' };
+  const MARKS = { none: '–', exact: '✓', compressed: '≈', 'handed back': '↩', partial: '◐', failed: '✕' };
+  const JOB_MARKS = { done: '✓', unchanged: '–', stopped: '■', failed: '✕' };
   const SKIPPED_KEYS_SHOWN = 200;
 
   function el(tag, attributes, ...children) {
@@ -11,7 +12,15 @@ window.loragraftViews = (() => {
     return element;
   }
 
+  function button(attributes, text, onClick) {
+    const element = el('button', { type: 'button', ...attributes }, text);
+    element.addEventListener('click', onClick);
+    return element;
+  }
+
   const hint = (text) => el('p', { class: 'lg-hint' }, text);
+  const note = (text) => el('p', { class: 'lg-note' }, `⚠ ${text}`);
+  const earlier = (name) => name && hint(`This is of an earlier model (${name}), which has since been unloaded.`);
   // Rounded down, so that only what is exact reads as 100.
   const percent = (share) => Math.min(99, Math.floor(100 * share));
   const duration = (seconds) => (seconds < 1 ? `${Math.round(1000 * seconds)} ms` : `${seconds.toFixed(1)} s`);
@@ -43,21 +52,43 @@ window.loragraftViews = (() => {
   function model(status) {
     const rows = status.layers.map(({ component, kind, count }) => [component, kind, count]);
     return [
+      status.checkpoint && el('p', {}, status.checkpoint),
       status.message && hint(status.message),
       rows.length > 0 && table(['Component', 'Stored as', 'Layers'], rows),
     ];
   }
 
-  function calibration({ calibration: state }) {
-    if (!state) return [hint('Starts when a quantized model is loaded and loragraft is on.')];
+  function calibration({ calibration: state, jobs }) {
+    if (!state) return [hint('Starts when a quantized denoiser is loaded and loragraft is on.')];
+    const heading = el('p', {}, el('b', {}, state.state), state.id && ` · id ${state.id}`);
+    if (jobs.calibration?.state === 'running') return [heading]; // the job has the bar
     return [
-      el('p', {}, el('b', {}, state.state), state.id && ` · id ${state.id}`),
+      heading,
       state.state === 'capturing' && progress('Captured', state.progress),
       hint(state.message),
+      state.stopped_forwards > 0 && note(`A stopped run has ${state.stopped_forwards} steps saved. Calibrate now resumes it if the images asked for are the same. Reset discards it.`),
     ];
   }
 
-  const job = ({ job: running }) => [running && progress(running.name, running.progress)];
+  function stored(status, onDelete) {
+    const row = ({ fingerprint, name, bytes, finished }) => {
+      const remarks = [fingerprint === status.calibration?.fingerprint && 'loaded', !finished && 'unfinished'].filter(Boolean);
+      return [
+        `${name ?? `Unnamed, ${fingerprint}`}${remarks.length > 0 ? ` (${remarks.join(', ')})` : ''}`,
+        size(bytes),
+        button({ class: 'lg-action', 'data-fingerprint': fingerprint }, 'Delete', () => onDelete(fingerprint)),
+      ];
+    };
+    return [status.stored.length > 0 ? table(['Checkpoint', 'Size', ''], status.stored.map(row)) : hint('None is stored.')];
+  }
+
+  // style.css shows a job's Stop button for as long as this has drawn an `lg-busy`.
+  function job(shown) {
+    if (!shown) return [];
+    if (shown.state === 'waiting') return [el('p', { class: 'lg-busy' }, `${shown.name}: waiting for the WebUI's queue…`)];
+    if (shown.state === 'running') return [el('div', { class: 'lg-busy' }, progress(shown.name, shown.progress))];
+    return [el('p', {}, `${JOB_MARKS[shown.state]} ${shown.message}`), earlier(shown.earlier_model)];
+  }
 
   function skippedKeys({ name, skipped }) {
     return [...groupBy(skipped, (item) => item.reason)].map(([reason, items]) => el('details', {},
@@ -75,13 +106,11 @@ window.loragraftViews = (() => {
     return { layer, map: [layer.component, chain].filter(Boolean).join(' · '), column, row: row ?? layer.name };
   }
 
-  const keptText = (layer) => {
-    if (layer.exact) return 'exact';
-    return layer.retained === null ? 'will be compressed' : `${percent(layer.retained)}% kept`;
-  };
+  const keptText = (layer) => (layer.exact ? 'exact' : `${percent(layer.retained)}% kept`);
+  const rankText = (layer) => (layer.packed ? `${layer.rank} ranks in 8 bits, in the memory of the rank that you set` : `rank ${layer.rank}`);
 
   function describe(layer) {
-    const parts = [keptText(layer), `strength ${+layer.strength.toFixed(3)}`, layer.route, layer.rank && `rank ${layer.rank}`, size(layer.bytes)];
+    const parts = [keptText(layer), `strength ${+layer.strength.toFixed(3)}`, layer.route, layer.rank && rankText(layer), size(layer.bytes)];
     return `${layer.name}: ${parts.filter(Boolean).join(', ')}`;
   }
 
@@ -89,10 +118,7 @@ window.loragraftViews = (() => {
   const COLOURINGS = {
     kept: {
       legend: '✓ is exact; a number is the percentage kept.',
-      cell: (layer) => {
-        if (layer.exact) return ['✓', 1];
-        return layer.retained === null ? ['≈', 0.3] : [percent(layer.retained), layer.retained ** 2];
-      },
+      cell: (layer) => (layer.exact ? ['✓', 1] : [percent(layer.retained), layer.retained ** 2]),
     },
     strength: {
       legend: 'The strength on each layer, after block weights.',
@@ -146,26 +172,45 @@ window.loragraftViews = (() => {
     return [adapter.name, verdict(adapter), routes.join(', ') || 'none', duration(adapter.seconds), size(adapter.bytes), adapter.skipped.length];
   }
 
-  const isEmpty = (answer) => answer.state === 'none' && answer.warnings.length === 0;
+  const triggerWords = ({ name, trigger_words: words }) => words.length > 0 && el('p', {}, `Trigger words of ${name}: `, el('b', {}, words.join(', ')));
+  const saysNothing = (answer) => answer.state === 'none' && answer.warnings.length === 0;
 
+  function passes(all) {
+    return el('details', {},
+      el('summary', {}, `All ${all.length} passes; the worst is detailed below`),
+      table(['Pass', 'Tags', 'Result'], all.map((each) => [each.name, each.tags, verdict(each)])));
+  }
+
+  // For the last generation and for an inspected file, which has no passes.
   function report(answer) {
-    if (isEmpty(answer)) return [hint('No adapter yet. Add <lora:name:0.8> to a prompt and generate.')];
+    if (saysNothing(answer)) return [hint('No adapter yet. Add <lora:name:0.8> to a prompt and generate.')];
     const mapped = answer.adapters.filter(({ layers }) => layers.length > 0);
     return [
+      earlier(answer.earlier_model),
       el('p', {}, verdict(answer), answer.calibration && ` · calibration ${answer.calibration}`),
-      answer.warnings.map((warning) => el('p', { class: 'lg-note' }, `⚠ ${warning}`)),
+      answer.consequence && el('p', {}, answer.consequence),
+      answer.warnings.map(note),
       answer.remarks.map(hint),
+      answer.passes?.length > 1 && passes(answer.passes),
       answer.adapters.length > 0 && table(['Adapter', 'Result', 'Layers', 'Time', 'Memory', 'Skipped keys'], answer.adapters.map(adapterRow)),
+      answer.adapters.map(triggerWords),
       answer.adapters.flatMap(skippedKeys),
       mapped.length > 0 && layerMap(mapped),
     ].flat();
   }
 
-  function badge(answer) {
-    const warned = answer.warnings.length > 0 ? ` · ⚠ ${answer.warnings.length}` : '';
-    const title = [`loragraft: ${answer.headline}`, ...answer.warnings, 'Click for details.'].join('\n');
-    return el('button', { type: 'button', class: 'lg-badge lg-verdict', 'data-state': answer.state, title }, verdictText(answer) + warned);
+  const error = ({ message }) => [el('p', {}, verdict({ state: 'failed', headline: `failed: ${message}` }))];
+
+  // Under a prompt: the badge, which leads to the tab, and every warning in full.
+  function messages(summary, onClick) {
+    const attributes = { class: 'lg-badge lg-verdict', 'data-state': summary.state, title: 'loragraft: click for details' };
+    const stale = summary.earlier_model ? ' (earlier model)' : '';
+    return [
+      !saysNothing(summary) && button(attributes, verdictText(summary) + stale, onClick),
+      summary.consequence && el('p', {}, summary.consequence),
+      [...summary.warnings, ...summary.notices].map(note),
+    ].flat();
   }
 
-  return { el, hint, isEmpty, model, calibration, job, report, badge };
+  return { el, hint, model, calibration, stored, job, report, error, messages };
 })();

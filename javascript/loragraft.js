@@ -1,21 +1,20 @@
-// Keeps the loragraft tab and the badges by the prompts up to date.
+// Keeps the loragraft tab and the messages under the prompts up to date. The server is the only place with state:
+// this asks it, and draws the answers.
 window.loragraft = (() => {
   const POLL_MS = 1000;
   const PROMPTS = '#txt2img_prompt, #img2img_prompt, #control_prompt, #video_prompt';
-  // The WebUI writes the time taken here at the end of every generation.
-  const GENERATION_LOGS = '[id^="html_log_"], #control-result';
 
-  const shown = new Map();
-  let generationLogs;
-  let reportSerial;
-  let polling = false;
+  const drawn = new WeakMap();
+  let reportKey;
+  // The file being inspected, the status's key that its verdict was asked under, and the latest question's number.
+  const inspection = { name: null, key: null, asked: 0 };
 
   const views = () => window.loragraftViews;
   const find = (selector) => window.gradioApp().querySelector(selector);
   const findAll = (selector) => [...window.gradioApp().querySelectorAll(selector)];
 
-  async function get(route) {
-    const response = await window.authFetch(`${window.api}/loragraft/${route}`);
+  async function call(route, method = 'GET') {
+    const response = await window.authFetch(`${window.api}/loragraft/${route}`, { method });
     if (!response) throw new Error('The WebUI does not answer.');
     const answer = await response.json();
     if (!response.ok) throw new Error(answer.detail || response.statusText);
@@ -23,11 +22,11 @@ window.loragraft = (() => {
   }
 
   // Redraws only on a change, so that open details and chosen options stay as they are.
-  function show(id, children) {
+  function draw(target, children) {
     const content = views().el('div', {}, children);
-    if (shown.get(id) === content.outerHTML) return;
-    shown.set(id, content.outerHTML);
-    find(`#${id}`)?.replaceChildren(content);
+    if (!target || drawn.get(target) === content.outerHTML) return;
+    drawn.set(target, content.outerHTML);
+    target.replaceChildren(content);
   }
 
   function openTab() {
@@ -35,54 +34,60 @@ window.loragraft = (() => {
     (modern ?? findAll('#tabs > .tab-nav > button').find((tab) => tab.textContent.trim() === 'loragraft'))?.click();
   }
 
-  function showBadges(report) {
-    findAll('.lg-badge').forEach((badge) => badge.remove());
-    if (views().isEmpty(report)) return;
-    for (const prompt of findAll(PROMPTS)) prompt.appendChild(views().badge(report)).addEventListener('click', openTab);
+  // Below the prompts, not in one: Modern gives each a box of fixed height, and moves them all as it starts.
+  function messageBox(prompt) {
+    const id = `${prompt.id}_messages`;
+    const box = find(`#${id}`) ?? views().el('div', { id, class: 'lg-messages', role: 'status' });
+    const prompts = prompt.closest('.split.main-prompt, [id$="_toprow"]') ?? prompt;
+    if (prompts.nextElementSibling !== box) prompts.after(box);
+    return box;
   }
 
-  async function refresh() {
-    try {
-      const status = await get('status');
-      for (const panel of ['model', 'calibration', 'job']) show(`lg-${panel}`, views()[panel](status));
-      if (status.report === reportSerial) return;
-      const report = await get('report');
-      reportSerial = status.report;
-      show('lg-report', views().report(report));
-      showBadges(report);
-    } catch (error) {
-      show('lg-model', [views().hint(`No status: ${error.message}`)]);
-    }
+  async function refreshPrompts() {
+    const summary = await call('summary');
+    for (const prompt of findAll(PROMPTS)) draw(messageBox(prompt), views().messages(summary, openTab));
   }
 
   async function inspect(name) {
     if (!name?.length) return;
-    show('lg-inspection', [views().hint('Reading the header…')]);
-    try {
-      show('lg-inspection', views().report(await get(`inspect?name=${encodeURIComponent(name)}`)));
-    } catch (error) {
-      show('lg-inspection', views().report({ state: 'failed', headline: error.message, warnings: [], remarks: [], adapters: [] }));
+    inspection.name = name;
+    const asked = ++inspection.asked;
+    draw(find('#lg-inspection'), [views().hint('Reading the file, once any generation has ended…')]);
+    const view = await call(`inspect?name=${encodeURIComponent(name)}`).then(views().report, views().error);
+    if (asked === inspection.asked) draw(find('#lg-inspection'), view);
+  }
+
+  // The job's result, or its error, comes with the next status.
+  const deleteStored = (fingerprint) => call(`calibration?fingerprint=${encodeURIComponent(fingerprint)}`, 'DELETE').catch(() => {});
+
+  async function refreshTab() {
+    const status = await call('status');
+    draw(find('#lg-model'), views().model(status));
+    draw(find('#lg-calibration'), views().calibration(status));
+    draw(find('#lg-stored'), views().stored(status, deleteStored));
+    for (const panel of findAll('[data-job]')) draw(panel, views().job(status.jobs[panel.dataset.job]));
+    if (status.inspection !== null && status.inspection !== inspection.key) {
+      inspection.key = status.inspection;
+      inspect(inspection.name);
+    }
+    if (status.report !== reportKey) {
+      draw(find('#lg-report'), views().report(await call('report')));
+      reportKey = status.report;
     }
   }
 
   async function poll() {
-    if (polling || document.hidden || !find('#lg-model')?.offsetParent) return;
-    polling = true;
-    await refresh();
-    polling = false;
+    try {
+      if (!document.hidden && find('#lg-model')?.offsetParent) await refreshTab();
+      if (!document.hidden && findAll(PROMPTS).some((prompt) => prompt.offsetParent)) await refreshPrompts();
+    } catch (error) {
+      draw(find('#lg-model'), [views().hint(`No status: ${error.message}`)]);
+    }
+    setTimeout(poll, POLL_MS);
   }
 
-  function refreshAfterGeneration() {
-    const logs = findAll(GENERATION_LOGS).map((log) => log.textContent).join();
-    if (logs !== generationLogs) refresh();
-    generationLogs = logs;
-  }
-
-  window.onUiReady(() => {
-    refreshAfterGeneration();
-    window.onAfterUiUpdate(refreshAfterGeneration);
-    setInterval(poll, POLL_MS);
-  });
+  // Where loragraft has stood down there is no tab, and Forge and A1111 have no such hook.
+  window.onUiReady?.(() => { if (find('#loragraft_page')) poll(); });
 
   return { inspect };
 })();

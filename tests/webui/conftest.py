@@ -19,7 +19,11 @@ def write_adapters(folder):
     # July's SD.Next matches only this spelling on FLUX.
     native = {key.replace("lora_A", "lora_down").replace("lora_B", "lora_up"): value for key, value in gold.items()}
     save_file(native, folder / "native.safetensors")
-    save_file(gold, folder / "triggered.safetensors", {"ss_tag_frequency": '{"gilded": 9}'})
+    save_file(
+        gold,
+        folder / "triggered.safetensors",
+        {"ss_tag_frequency": '{"gilded": 9}', "modelspec.trigger_phrase": "gilded"},
+    )
     save_file(native, folder / "distilled.safetensors", {"pdd_num_steps": "4"})
     save_file({key: value for key, value in gold.items() if "single_" in key}, folder / "singles.safetensors")
     stray = {f"{HOSTILE}\nERROR forged.lora_{side}.weight": torch.ones(4, 4) for side in "AB"}
@@ -34,6 +38,19 @@ def write_adapters(folder):
     pair = {"down": torch.randn(4, cols, generator=noise), "up": torch.randn(rows, 4, generator=noise)}
     clip = {f"lora_te1_text_model_encoder_layers_0_mlp_fc1.lora_{side}.weight": pair[side] for side in pair}
     save_file(gold | clip, folder / "worded.safetensors")
+    save_file(clip, folder / "words_only.safetensors")
+    first = min(gold).partition(".lora_")[0]
+    save_file(
+        {key: value * (torch.nan if first in key else 1) for key, value in gold.items()}, folder / "nan.safetensors"
+    )
+    save_file({key: torch.zeros_like(value) for key, value in gold.items()}, folder / "zeros.safetensors")
+    elsewhere = {key if first in key else key.replace("blocks.", "blocks.9"): value for key, value in gold.items()}
+    save_file(elsewhere, folder / "one_in_forty.safetensors")
+    t5 = {f"text_encoder_2.encoder.block.0.layer.1.DenseReluDense.wi_0.lora_{side}.weight": pair[side] for side in pair}
+    save_file({key: value.clone() for key, value in t5.items()} | native, folder / "t5.safetensors")
+    sdxl = "lora_unet_input_blocks_4_1_transformer_blocks_1_attn2_to_k"
+    pair = {"down": torch.ones(4, 2048), "up": torch.ones(640, 4)}
+    save_file({f"{sdxl}.lora_{side}.weight": pair[side] for side in pair}, folder / "sdxl_style.safetensors")
 
 
 @pytest.fixture(scope="session", params=HOSTS)

@@ -37,7 +37,6 @@ CONFIG = {
     "return_grid": False,
     "grid_save": False,
     "server_rate_limit": 0,
-    "theme_type": "Standard",
     "extra_networks_default_multiplier": 1.0,
     "lora_apply_te": False,
     "lora_apply_tags": 0,
@@ -46,8 +45,12 @@ CONFIG = {
     "loragraft_enabled": True,
     "loragraft_mode": "auto",
     "loragraft_rank": 256,
+    "loragraft_keep": 0.95,
+    "loragraft_accelerate": False,
+    "loragraft_calibration": "covariance",
     "loragraft_capture": False,  # so that no test depends on how many images came before it
 }
+HIRES = {"enable_hr": True, "hr_force": True, "hr_second_pass_steps": 4, "hr_denoising_strength": 0.9}
 HOSTILE = "<img src=x onerror=window.injected=1>"
 FIELD = re.compile(r'\s*([\w ]+):\s*("(?:\\.|[^"\\])+"|[^,]*)(?:,|$)')
 
@@ -76,7 +79,7 @@ class WebUI:
         self.loras = data / "models" / "Lora"
         self.calibrations = data / "models" / "loragraft"
         self.folder = Path(os.environ["SDNEXT_DIR"]) if real else HERE / "standin"
-        self.process = None
+        self.process = self.theme = None
         shutil.copytree(demo.MODEL, data / "models" / "Diffusers" / "tiny-flux")
         shutil.copytree(demo.ADAPTERS, self.loras)
         shutil.copytree(HERE / "probe", data / "extensions" / "probe")
@@ -87,8 +90,9 @@ class WebUI:
             shutil.copytree(ROOT / folder, target / folder, ignore=shutil.ignore_patterns("demo"))
         shutil.copy(ROOT / "style.css", target)
 
-    def start(self, **options):
-        (self.data / "config.json").write_text(json.dumps(CONFIG | options))
+    def start(self, theme="Modern", **options):
+        self.theme = theme
+        (self.data / "config.json").write_text(json.dumps(CONFIG | {"theme_type": theme} | options))
         with socket.socket() as free:
             free.bind(("127.0.0.1", 0))
             port = free.getsockname()[1]
@@ -96,6 +100,7 @@ class WebUI:
         command = [self._python(), "launch.py", "--skip-all", "--data-dir", self.data, "--auth", ":".join(LOGIN)]
         command += ["--server-name", "127.0.0.1", "--port", str(port), "--log", self.data / "sdnext.log"]
         quiet = {"GRADIO_ANALYTICS_ENABLED": "False", "HF_HUB_OFFLINE": "1", "COLUMNS": "2000", "PYTHONUTF8": "1"}
+        quiet["PROBE_ROOT"] = str(ROOT)
         with (self.data / "output.log").open("w") as output:
             self.process = subprocess.Popen(
                 command, cwd=self.folder, env=os.environ | quiet, stdout=output, stderr=subprocess.STDOUT
@@ -137,6 +142,14 @@ class WebUI:
     def picture(self, *arguments, **request):
         (only,) = self.pictures(*arguments, **request)
         return only
+
+    def grid(self, tags, axis, values):
+        axes = [axis, values, [], "Nothing", "", [], "Nothing", "", []]
+        as_text, only_the_cells = [True, False, False], [False, False, True, False, False, 0]
+        no_video = [False, "None", 0, False, 0, 0]
+        return self.pictures(
+            tags, script_name="XYZ Grid Script", script_args=axes + as_text + only_the_cells + no_video
+        )
 
     def _python(self):
         if not self.real:

@@ -1,4 +1,4 @@
-"""The tab, the settings and the badge, in headless Chromium with the real gradio."""
+"""The tab and the messages by the prompt, in Chromium: on the stand-in, and in both themes of a real SD.Next."""
 
 import re
 import shutil
@@ -6,167 +6,267 @@ import shutil
 import pytest
 from safetensors import safe_open
 
-from tests.webui.harness import HOSTILE, LOGIN, wait_for
+from tests.webui.harness import CONFIG, HOSTILE
 
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
-pytestmark = [pytest.mark.browser, pytest.mark.parametrize("server", ["standin"], indirect=True)]
+pytestmark = pytest.mark.browser
 
-PATIENCE = 60_000  # ms
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+FIRST_RELEASE = (
+    "cat face <lora:{tag}:1>\nSteps: 4, Size: 64x64, Seed: 1, CFG scale: 1, loragraft: {result}, "
+    "loragraft mode: {mode}, loragraft route: auto, loragraft rank: 8, loragraft calibration: off"
+)
 
 
-@pytest.fixture(scope="module")
-def page(server):
+@pytest.fixture(scope="module", params=["Modern", "Standard"])
+def page(request, server):
+    from tests.webui.page import Page
+
     chromium = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
     if chromium is None:
         pytest.skip("needs Chromium on PATH")
-    expect.set_options(timeout=PATIENCE)
+    if server.theme != request.param:
+        if not server.real:
+            pytest.skip("the stand-in has one page")
+        server.stop()
+        server.start(request.param)
     with playwright.sync_playwright() as driver:
         browser = driver.chromium.launch(executable_path=chromium, args=FLAGS)
-        page = browser.new_page(viewport={"width": 1400, "height": 1000}, reduced_motion="reduce")
-        page.set_default_timeout(PATIENCE)
-        page.route(re.compile(f"^(?!{re.escape(server.url)}/)"), lambda route: route.abort())  # gradio's web fonts
-        page.request.post(f"{server.url}/login", form=dict(zip(("username", "password"), LOGIN, strict=True)))
-        errors = []
-        page.on("pageerror", lambda error: errors.append(error))
-        page.goto(server.url)
+        page = Page(browser, server)
         yield page
-        assert page.evaluate("window.injected") is None and not errors
+        assert page.raw.evaluate("window.injected") is None
+        assert not [error for error in page.errors if not server.real or "loragraft" in str(error.stack)]
         browser.close()
 
 
-def open_tab(page, name):
-    page.locator("#tabs > .tab-nav > button", has_text=name).click()
-
-
-def generate(page, prompt):
-    """Returns the image's parameters."""
-    open_tab(page, "Text")
-    finished = page.locator("#html_log_txt2img .prose")
-    before = finished.inner_text()
-    if prompt is not None:
-        page.fill("#txt2img_prompt textarea", prompt)
-    page.click("#txt2img_generate")
-    expect(finished).not_to_have_text(before)
-    return page.locator("#html_info_formatted_txt2img .prose").text_content()
-
-
-def unfold(page, accordion):
-    if not page.locator(f"#{accordion} > .label-wrap.open").count():
-        page.click(f"#{accordion} > .label-wrap")
-
-
-def choose(page, dropdown, name):
-    """gradio fills the list as it opens, so one that opened before a refresh had answered is opened again."""
-    field, option = page.locator(f"#{dropdown} input"), page.locator(f"#{dropdown} li", has_text=name).first
-
-    def is_listed():
-        field.blur()
-        field.click()
-        return option.count()
-
-    wait_for(is_listed)
-    option.click()
-
-
-def press(page, button, answer):
-    page.click(f"#loragraft_{button}")
-    expect(page.locator("#loragraft_message.prose")).to_contain_text(answer)
+@pytest.fixture
+def pasting(webui, page):
+    """For a test that leaves overrides in the page. Parameters without our fields clear them."""
+    yield page
+    page.paste("cat face\nSteps: 4, Seed: 1")
 
 
 def test_the_badge_tells_the_result_and_leads_to_the_tab(webui, page):
-    badge = page.locator("#txt2img_prompt .lg-badge")
-    generate(page, "cat face <lora:gold:0.8:lbw=1,1,0.5,1,1>")
-    expect(badge).to_have_text("✓ exact")
-    badge.click()
-    expect(page.locator("#lg-report .lg-table")).to_be_visible()
-    expect(page.locator("#lg-report .lg-table")).to_contain_text(re.compile(r"gold✓ exact40 \w+.*MB"))
-    expect(page.locator("#lg-model")).to_contain_text(re.compile("transformersdnq"))
-    expect(page.locator("#lg-report .lg-cell")).to_have_text(["✓"] * 40)
-    page.locator("#lg-report").get_by_label("Colour by").select_option(label="strength")
-    assert set(page.locator("#lg-report .lg-cell").all_inner_texts()) == {"0.8", "0.4"}
-    page.locator("#lg-report .lg-cell", has_text="0.4").first.hover()
-    expect(page.locator("#lg-report .lg-detail")).to_contain_text(re.compile(r"transformer_blocks\.1\..*strength 0.4"))
-
-    generate(page, "cat face <lora:nowhere:1>")
-    expect(badge).to_contain_text("✕ failed: there is no adapter named 'nowhere'")
-    expect(page.locator(".toast-text", has_text="no adapter named 'nowhere'")).to_be_visible()
-    generate(page, "cat face")
-    expect(badge).to_have_count(0)
-    expect(page.locator("#lg-report")).to_contain_text("Add <lora:name:0.8> to a prompt")
+    page.generate("cat face <lora:gold:0.8:lbw=1,1,0.5,1,1>")
+    page.shows(page.messages, "✓ exact")
+    page.badge.click()
+    page.shows("#lg-report .lg-table", "✓ exact")
+    expect(page.find("#lg-report .lg-table")).to_contain_text(re.compile(r"gold✓ exact40 \w+.*MB"))
+    expect(page.find("#lg-model")).to_contain_text(re.compile("tiny-flux.*transformersdnq"))
+    expect(page.find("#lg-report .lg-cell")).to_have_text(["✓"] * 40)
+    page.find("#lg-report").get_by_label("Colour by").select_option(label="strength")
+    assert set(page.find("#lg-report .lg-cell").all_inner_texts()) == {"0.8", "0.4"}
+    page.find("#lg-report .lg-cell", has_text="0.4").first.hover()
+    page.shows("#lg-report", re.compile(r"transformer_blocks\.1\..*strength 0.4"))
+    page.generate("cat face")
+    expect(page.badge).to_have_count(0)
+    page.open_tab()
+    page.shows("#lg-report", "Add <lora:name:0.8> to a prompt")
 
 
-def test_settings_reach_the_image_and_pasting_brings_them_back(webui, page):
-    open_tab(page, "System")
-    expect(page.locator("#setting_loragraft_mode")).to_contain_text("never compress")
-    page.locator("#setting_loragraft_mode").get_by_label("svd").check()
-    page.fill("#setting_loragraft_rank input[type=number]", "8")
-    page.click("#settings_submit")
-    wait_for(lambda: page.wait_for_timeout(50) or webui.get("options")["loragraft_rank"] == 8)
-    parameters = generate(page, "cat face <lora:glow:1>")
-    expect(page.locator(".lg-badge")).to_have_text(re.compile(r"≈ \d+% kept"))
+def test_failures_and_warnings_are_shown_whole_by_the_prompt(webui, page):
+    page.generate("cat face <lora:sdxl_style:1>")
+    page.shows(page.messages, re.compile("✕ failed: sdxl_style.safetensors.*load an SDXL model"))
+    page.shows(page.messages, "No adapter was applied to the image.")
+    if webui.real:
+        counter, messages = (
+            page.find(f"#{page.screen}_token_counter").first.bounding_box(),
+            page.messages.bounding_box(),
+        )
+        assert counter is None or counter["y"] + counter["height"] <= messages["y"]
+    page.generate("cat face <lora:one_in_forty:1><lora:words_only:1>")
+    page.shows(page.messages, "◐ partial")
+    page.shows(page.messages, "78 keys are not used")
+    page.shows(page.messages, "tick 'LoRA native apply to text encoder'")
+    expect(page.messages.locator(".lg-note")).to_have_count(2)
 
-    webui.post("options", loragraft_enabled=False, loragraft_mode="exact", loragraft_rank=256)
-    page.fill("#txt2img_prompt textarea", parameters)
-    page.click("#txt2img_paste")
-    expect(page.locator("#txt2img_override_settings")).to_contain_text("loragraft rank: 8")
-    assert generate(page, None) == parameters
-    page.locator("#txt2img_override_settings .remove-all").click()
+
+@pytest.mark.parametrize(
+    ("tag", "then", "now"),
+    [
+        ("glow", {"loragraft_mode": "svd", "loragraft_rank": 8}, {"loragraft_enabled": False}),
+        ("native", {"loragraft_enabled": False}, {}),
+        ("worded", {"lora_apply_te": True}, {}),
+        ("worded", {}, {"lora_apply_te": True}),
+    ],
+)
+def test_pasting_brings_back_the_picture(webui, pasting, tag, then, now):
+    webui.post("options", **then)
+    parameters = pasting.generate(f"cat face <lora:{tag}:1>")
+    picture = webui.probe("latest_latents")
+    webui.post("options", **CONFIG | now)
+    pasting.generate()
+    assert webui.probe("latest_latents") != picture
+    pasting.paste(parameters)
+    pasting.generate()
+    assert webui.probe("latest_latents") == picture
 
 
-def test_a_strangers_names_stay_text(webui, page):
-    hostile = webui.loras / f"{HOSTILE}.safetensors"
-    shutil.copy(webui.loras / "stray.safetensors", hostile)
-    webui.post("refresh-loras")
-    generate(page, "cat face <lora:stray:0.5>")
-    open_tab(page, "loragraft")
-    page.click("#lg-report summary")
-    expect(page.locator("#lg-report li").first).to_contain_text(HOSTILE)
-    page.click("#loragraft_file_refresh")
-    choose(page, "loragraft_file", "onerror")
-    expect(page.locator("#lg-inspection .lg-table")).to_contain_text(f"{HOSTILE}✓ exact")
-    choose(page, "loragraft_file", "torn")
-    expect(page.locator("#lg-inspection")).to_contain_text(re.compile("✕.*torn.safetensors"))
-    hostile.unlink()
-    assert page.locator("img[src=x]").count() == 0
+def test_the_first_releases_parameters_paste_and_say_what_may_differ(webui, pasting):
+    webui.post("options", loragraft_mode="svd", loragraft_rank=8)
+    pasting.generate("cat face <lora:glow:1>")
+    picture = webui.probe("latest_latents")
+    webui.post("options", **CONFIG | {"loragraft_enabled": False})
+    pasting.paste(FIRST_RELEASE.format(tag="glow", result="40% kept", mode="svd"))
+    assert webui.get("loragraft/summary")["notices"] == []
+    pasting.generate()
+    assert webui.probe("latest_latents") == picture
+
+    pasting.paste(FIRST_RELEASE.format(tag="glow", result="40% kept", mode="auto"))
+    pasting.shows(pasting.messages, "Expect another picture")
+    pasting.paste(FIRST_RELEASE.format(tag="worded", result="exact", mode="auto"))
+    pasting.shows(pasting.messages, "whether 'worded' reached the text encoder")
+    pasting.paste(FIRST_RELEASE.format(tag="glow", result="40% kept", mode="svd") + ", loragraft calibration id: abc")
+    pasting.shows(pasting.messages, "made with calibration abc, and this model has none")
+
+    webui.post("options", loragraft_enabled=True)
+    pasting.paste('cat face <lora:native:1>\nSteps: 4, Seed: 1, loragraft: "left to SD.Next: loragraft is off"')
+    assert "loragraft is off" in pasting.generate()
+
+
+def test_the_settings_panel_has_the_options(webui, page):
+    if webui.real:
+        pytest.skip("the WebUI's own panel is its own to test")
+    page.find("#tabs > .tab-nav > button", has_text="System").click()
+    expect(page.find("#setting_loragraft_mode")).to_contain_text("never compress")
+    page.find("#setting_loragraft_keep input[type=number]").fill("0.8")
+    page.find("#setting_loragraft_accelerate input").check()
+    page.find("#settings_submit").click()
+    page.until(lambda: webui.get("options")["loragraft_keep"] == 0.8)
+    assert re.search("loragraft keep: 0.8", page.generate("cat face <lora:glow:1>"))
+
+
+def test_inspecting_reads_afresh_and_follows_the_settings(webui, page):
+    fresh = webui.loras / "fresh.safetensors"
+    shutil.copy(webui.loras / "triggered.safetensors", fresh)
+    page.open_tab()
+    page.find("#loragraft_file_refresh").click()
+    page.choose("file", "fresh")
+    page.shows("#lg-inspection", "Trigger words of fresh: gilded")
+    shutil.copy(webui.loras / "one_in_forty.safetensors", fresh)
+    page.choose("file", "fresh")
+    page.shows("#lg-inspection", "◐ partial: 2% of the file applies")
+    webui.post("options", loragraft_enabled=False)
+    page.shows("#lg-inspection", "↩ left to SD.Next: loragraft is off")
+    webui.post("options", loragraft_enabled=True)
+    page.choose("file", "torn")
+    page.shows("#lg-inspection", re.compile("✕.*torn.safetensors"))
+    fresh.unlink()
+
+
+def test_a_strangers_long_names_stay_text_and_wrap(webui, page):
+    long = "a_very_long_name_" * 8
+    files = [webui.loras / f"{name}.safetensors" for name in (HOSTILE, long)]
+    for file in files:
+        shutil.copy(webui.loras / "stray.safetensors", file)
+    page.generate(f"cat face <lora:{long}:0.5><lora:gold:1>")
+    page.shows(page.messages, long)
+    page.open_tab()
+    page.find("#lg-report summary").click()
+    expect(page.find("#lg-report li").first).to_contain_text(HOSTILE)
+    page.find("#loragraft_file_refresh").click()
+    page.choose("file", "onerror")
+    expect(page.find("#lg-inspection .lg-table")).to_contain_text(f"{HOSTILE}◐ partial")
+    try:
+        for width in (820, 390):
+            page.raw.set_viewport_size({"width": width, "height": 1000})
+            page.shows("#lg-report > div > p", "◐ partial")
+            page.shows("#lg-report", "keys are not used")
+            page.shows("#lg-report .lg-table", "✓ exact")
+            page.shows("#loragraft_page", "Delete calibration")
+    finally:
+        page.raw.set_viewport_size({"width": 1400, "height": 1000})
+        for file in files:
+            file.unlink()
+    assert page.find("img[src=x]").count() == 0
 
 
 def test_calibrating_from_the_tab(spoiled, page):
-    open_tab(page, "loragraft")
-    state = page.locator("#lg-calibration")
-    expect(state).to_contain_text("Press Calibrate now")
-    unfold(page, "loragraft_images")
-    page.fill("#loragraft_size input[type=number]", "64")
-    page.fill("#loragraft_steps input[type=number]", "50")
-    page.click("#loragraft_calibrate")
-    expect(page.locator("#lg-job")).to_contain_text("Calibrating")
-    press(page, "interrupt", "Stopped")
-    page.fill("#loragraft_steps input[type=number]", "2")
-    press(page, "calibrate", "Calibrated")
-    expect(state).to_contain_text(re.compile(r"stored · id \w+"))
-    press(page, "reset", "afresh")
-    expect(state).to_contain_text(re.compile(r"capturing · id \w+ Captured: 0%"))
-    press(page, "delete", "deleted")
+    page.open_tab()
+    state = page.find("#lg-calibration")
+    page.shows(state, "Press Calibrate now")
+    page.press("delete", "calibration", "no calibration to delete")
+    page.unfold("images")
+    page.fill("size", 64)
+    page.fill("steps", 50)
+    expect(page.find("#loragraft_calibration_stop")).to_be_hidden()
+    page.press("calibrate", "calibration", "Calibrating: ")
+    expect(page.find("#loragraft_page progress")).to_have_count(1)
+    page.press("calibration_stop", "calibration", "Stopped")
+    page.shows(state, "A stopped run")
+    page.press("reset", "calibration", "afresh")
+    expect(state).not_to_contain_text("A stopped run")
+
+    page.fill("steps", 2)
+    page.raw.get_by_label("Calibration prompts").fill("sun")
+    page.press("calibrate", "calibration", "✓ Calibrated")
+    page.shows(state, re.compile(r"stored · id \w+"))
+    (file,) = spoiled.calibrations.iterdir()
+    with safe_open(file, "pt") as stored:
+        assert stored.metadata()["forwards"] == "2"
+    page.press("reset", "calibration", "stays in use")
+    spoiled.reload()
+    page.shows(state, re.compile(r"capturing · id \w+"))
+    expect(page.find('[data-job="calibration"]')).to_have_text("")
+
+    page.unfold("storing")
+    expect(page.find("#lg-stored")).to_contain_text(re.compile(r"Diffusers/tiny-flux \(loaded\)[\d.]+ [kM]B"))
+    page.find("#lg-stored button").click()
+    page.shows('[data-job="stored"]', "Deleted the calibration of Diffusers/tiny-flux")
+    page.shows("#lg-stored", "None is stored")
     expect(state).not_to_contain_text("· id")
 
 
-def test_export_and_restore_from_the_tab(webui, page):
-    stacked = "<lora:gold:0.5><lora:singles:0.25>"
-    generate(page, f"cat face {stacked}")
-    open_tab(page, "loragraft")
-    unfold(page, "loragraft_exporting")
-    for name, answer in (("../outside", "letters, digits"), ("gold", "exists already"), ("both", "<lora:both:1>")):
-        page.fill("#loragraft_export_name input", name)
-        press(page, "export", answer)
-    assert webui.picture("<lora:both:1>").distance(webui.picture(stacked)) < 0.5
+def test_stopping_a_job_that_waits_ends_only_that_job(webui, page):
+    page.generate("cat face <lora:gold:1>")
+    page.open_tab()
+    page.unfold("exporting")
+    page.fill("export_name", "never")
+    webui.probe("hold_queue")
+    try:
+        page.press("export", "export", "waiting")
+        page.press("export_stop", "export", "Stopped before it began")
+        assert not webui.probe("interrupted")
+    finally:
+        webui.probe("free_queue")
+    assert webui.picture() == webui.base and not (webui.loras / "never.safetensors").exists()
 
-    unfold(page, "loragraft_restoring")
-    page.fill("#loragraft_restore_name input", "mended")
-    press(page, "restore", "Choose the checkpoint")
-    choose(page, "loragraft_reference", "tiny-flux")
-    page.fill("#loragraft_restore_rank input[type=number]", "8")
-    press(page, "restore", "<lora:mended:1>")
-    with safe_open(webui.loras / "mended.safetensors", "pt") as file:
-        assert {min(file.get_slice(key).get_shape()) for key in file.keys() if "lora_" in key} == {8}  # noqa: SIM118
+
+def test_export_and_restore_from_the_tab(spoiled, page):
+    webui, stacked = spoiled, "<lora:gold:0.5><lora:singles:0.25>"
+    page.generate(f"cat face {stacked}")
+    page.open_tab()
+    page.unfold("exporting")
+    for name, rank, answer in (
+        ("../outside", 256, "letters, digits"),
+        ("gold", 256, "gold.safetensors exists already"),
+        ("My_lowpoly v1_5", 256, "styles/my_lowpoly v1.5.safetensors exists already"),
+        ("both", 256, "exact) from <lora:gold:0.5> <lora:singles:0.25>. Use it as <lora:both:1>"),
+        ("small", 2, "% kept) from"),
+    ):
+        page.fill("export_name", name)
+        page.fill("export_rank", rank)
+        page.press("export", "export", answer)
+    hosted = webui.picture(stacked)
+    assert webui.picture("<lora:both:1>").distance(hosted) < 0.5
+
+    page.unfold("restoring")
+    page.fill("restore_name", "mended")
+    page.press("restore", "restore", "Choose the checkpoint")
+    page.choose("reference", "tiny-flux")
+    page.fill("restore_rank", 8)
+    page.press("restore", "restore", "<lora:mended:1>")
+    for name, rank in (("small", 2), ("mended", 8)):
+        with safe_open(webui.loras / f"{name}.safetensors", "pt") as file:
+            assert {file.get_slice(key).get_shape()[0] for key in file.keys() if "lora_down" in key} == {rank}  # noqa: SIM118
     assert webui.picture("<lora:mended:1>") != webui.base
+
+    webui.reload(sdnq_quantize_weights=[])
+    page.shows("#lg-report", "This is of an earlier model (Diffusers/tiny-flux)")
+    theirs = webui.picture("<lora:both:1>")
+    assert theirs.fields["loragraft"] == "left to SD.Next: the model is not quantized"
+    if webui.real:  # the stand-in's loader only matches keys
+        assert theirs.distance(hosted) < 0.5 * theirs.distance(webui.picture())
+    for name in ("both", "small", "mended"):
+        (webui.loras / f"{name}.safetensors").unlink()

@@ -98,9 +98,33 @@ def test_a_float_model_is_left_to_the_webui(spoiled):
     spoiled.reload(sdnq_quantize_weights=[], loragraft_capture=True)
     base, picture = spoiled.picture(), spoiled.picture("<lora:native:1>")
     assert picture != base and "not quantized" in picture.fields["loragraft"]
-    assert spoiled.get("loragraft/inspect", name="gold")["state"] == "exact"
+    assert spoiled.get("loragraft/inspect", name="gold")["state"] == "handed back"
     assert spoiled.probe("traces") == 0 and calibration(spoiled) is None
     assert spoiled.call("POST", "loragraft/calibrate").status_code == 409
+
+
+def test_a_quantized_text_encoder_alone_is_no_reason_to_take_over(spoiled):
+    spoiled.reload(sdnq_quantize_weights=["TE"], loragraft_capture=True)
+    assert any(row["kind"].startswith("sdnq") for row in spoiled.get("loragraft/status")["layers"])
+    reach = {"lora_apply_te": True}
+    for tags, settings in (("<lora:native:1>", reach), ("<lora:t5:1>", {})):
+        result = spoiled.picture(tags, settings=settings).fields["loragraft"]
+        assert result == "left to SD.Next: the adapters change no quantized layer" and spoiled.probe("traces") == 0
+    assert spoiled.picture("<lora:t5:1>", settings=reach).fields["loragraft"] == "exact"
+    spoiled.picture()
+    assert spoiled.probe("traces") == 0
+
+
+def test_a_later_releases_own_capture_rests_while_loragraft_hosts(spoiled):
+    if spoiled.real:
+        pytest.skip("July's release has none")
+    spoiled.reload(standin_release="current")
+    spoiled.picture()
+    resting = spoiled.probe("foreign_hooks")
+    spoiled.picture("<lora:native:1>", settings={"loragraft_enabled": False})
+    running = spoiled.probe("foreign_hooks")
+    spoiled.post("options", standin_release="july")
+    assert resting == 0 < running
 
 
 def test_it_stands_down_on_a_seam_that_it_does_not_know(server, tmp_path):

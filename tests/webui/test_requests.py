@@ -2,10 +2,9 @@
 
 import pytest
 
-from tests.webui.harness import HOSTILE
+from tests.webui.harness import HIRES, HOSTILE
 
 SQUEEZED = {"loragraft_mode": "svd", "loragraft_rank": 4}
-HIRES = {"enable_hr": True, "hr_force": True, "hr_second_pass_steps": 4, "hr_denoising_strength": 0.9}
 
 
 def test_removing_the_tag_gives_the_base_image(webui):
@@ -48,6 +47,7 @@ def test_the_webuis_books_are_kept(webui):
     [
         "<lora:gold>",
         "<lora:gold:0.3:te=1>",
+        "<lora:gold:0,5:lbw=2>",
         "<lora:gold:te=0:unet=1>",
         "<lora:gold:0:in=1:mid=1:out=1>",
         "<lora:gold:1:module=transformer>",
@@ -110,9 +110,50 @@ def test_hires_keeps_the_adapters_or_takes_its_own(webui):
     kept = webui.picture("<lora:gold:1>", **HIRES)
     assert webui.picture("<lora:gold:1>", refiner_prompt="cat face<lora:gold:1>", **HIRES) == kept
     dropped = webui.picture("<lora:gold:1>", refiner_prompt="cat face", **HIRES)
-    assert dropped != kept and dropped.fields["loragraft"] == "exact"
+    assert dropped != kept
+    assert (dropped.fields["loragraft"], dropped.fields["loragraft hires"]) == ("exact", "no adapter")
     broken = webui.picture("<lora:gold:1>", refiner_prompt="cat face<lora:torn:1>", **HIRES)
     assert broken == dropped and broken.fields["loragraft hires"].startswith("failed")
+    summary = webui.get("loragraft/summary")
+    assert summary["headline"].startswith("the hires pass: failed")
+    assert summary["consequence"] == "No adapter was applied to the hires pass."
+
+
+def test_the_parameters_list_both_passes(webui):
+    fields = webui.picture("<lora:gold:1>", refiner_prompt="cat face<lora:glow:1>", **HIRES).fields
+    assert (fields["LoRA networks"], fields["loragraft"], fields["loragraft hires"]) == ("gold, glow", "exact", "exact")
+    passes = webui.get("loragraft/report")["passes"]
+    assert [(each["name"], each["tags"]) for each in passes] == [
+        ("the first pass", "<lora:gold:1>"),
+        ("the hires pass", "<lora:glow:1>"),
+    ]
+
+
+def test_a_grid_is_as_bad_as_its_worst_cell(webui):
+    cells = webui.grid("<lora:glwo:1>", "[Prompt] Search & replace", "glwo,stray,gold")
+    assert cells == [webui.base, webui.gold, webui.gold]
+    assert [cell.fields["loragraft"].split(":")[0] for cell in cells] == ["failed", "partial", "exact"]
+    report = webui.get("loragraft/report")
+    assert report["state"] == "failed" and report["headline"].startswith("cell 1: failed: there is no adapter")
+    (warning,) = report["warnings"]
+    assert warning.startswith("cell 2: 'stray.safetensors'")
+    webui.picture("<lora:gold:1>", n_iter=1)
+    assert webui.get("loragraft/report")["headline"] == "exact"
+
+
+def test_a_text_encoders_file_says_that_it_did_nothing(webui):
+    picture = webui.picture("<lora:gold:1><lora:words_only:1>")
+    assert picture == webui.gold and picture.fields["loragraft"] == "partial: words_only did nothing"
+    assert "tick 'LoRA native apply to text encoder'" in picture.fields["loragraft warning"]
+    fields = webui.picture("<lora:gold:1><lora:words_only:1>", settings={"lora_apply_te": True}).fields
+    assert (fields["loragraft"], fields["loragraft text encoder"]) == ("exact", "True")
+
+
+def test_a_layer_that_never_ran_is_not_called_exact(spoiled):
+    spoiled.probe("bypass_a_layer")
+    fields = spoiled.picture("<lora:gold:1>").fields
+    assert fields["loragraft"] == "partial: some layers never ran" and "ff.net" in fields["loragraft warning"]
+    assert spoiled.get("loragraft/summary")["state"] == "partial"
 
 
 def test_text_encoder_changes_are_never_served_from_a_cache(webui):
@@ -130,8 +171,11 @@ def test_text_encoder_changes_are_never_served_from_a_cache(webui):
 @pytest.mark.parametrize(
     ("tags", "cause"),
     [
-        ("<lora:missing:1>", "no adapter named 'missing'"),
+        ("<lora:glwo:0.8>", "no adapter named 'glwo' in the Lora folder; did you mean 'glow'?"),
         ("<lora:gold:1><lora:torn:1>", "torn.safetensors"),
+        ("<lora:torn:1>", "again"),
+        ("<lora:sdxl_style:1>", "load an SDXL model"),
+        ("<lora:gold:1:dyn=0>", "dyn= keeps that many ranks"),
         ("<lora:gold:nan>", "finite number"),
         ("<lora:gold:te=abc>", "'abc'"),
         ("<lora:gold:1:dyn=two>", "cannot be read"),
@@ -180,6 +224,31 @@ def test_a_request_is_handed_back_whole_and_reversibly(webui, tags, settings, re
     assert webui.get("options").get("lora_fuse_native", True) is True
 
 
+def test_what_the_webui_rejects_is_not_called_applied(webui):
+    off = {"loragraft_enabled": False}
+    webui.picture("<lora:gold:1>")
+    nothing = webui.picture("<lora:gold:1>", settings=off)  # its loader matches no lora_A key
+    assert nothing == webui.base and nothing.fields["loragraft"].startswith("failed: SD.Next applied nothing")
+    half = webui.picture("<lora:native:1><lora:glwo:1>", settings=off).fields
+    assert half["loragraft"].startswith("partial: SD.Next applied 1 of 2") and "'glow'?" in half["loragraft warning"]
+    assert "loragraft" not in webui.picture("<lora:native:0>", settings=off).fields
+
+
+def test_an_option_is_handed_back_only_if_the_webui_knows_it(webui):
+    ignored = webui.picture("<lora:native:1:mask=r>")
+    assert ignored == webui.gold and "ignored mask=" in ignored.fields["loragraft warning"]
+    if not webui.real:  # July's release has no such option
+        theirs = webui.picture("<lora:native:1:mask=r>", settings={"standin_release": "masks"})
+        assert theirs.fields["loragraft"] == "handed back: only SD.Next has the option mask="
+
+
+def test_keep_and_accelerate_are_settings_and_parameters(webui):
+    fields = webui.picture("<lora:glow:1>", settings={"loragraft_keep": 0.5, "loragraft_accelerate": True}).fields
+    assert (fields["loragraft keep"], fields["loragraft accelerate"]) == ("0.5", "True")
+    assert webui.picture(settings={"loragraft_accelerate": True}).fields["loragraft accelerate"] == "True"
+    assert webui.picture() == webui.base and webui.probe("traces") == 0
+
+
 def test_bundled_embeddings_go_to_the_webui(spoiled):
     assert spoiled.picture("<lora:bundled:1>") == spoiled.gold
     assert "gilded" in spoiled.probe("embeddings")
@@ -204,19 +273,12 @@ def test_settings_are_read_and_validated_on_every_request(webui):
 @pytest.mark.parametrize(("axis", "values"), [("Rank", "4,256"), ("Mode", "svd,exact")])
 def test_a_setting_is_a_grid_axis(webui, axis, values):
     webui.post("options", **SQUEEZED)
-    cells = grid(webui, "<lora:gold:1>", f"[loragraft] {axis}", values)
+    cells = webui.grid("<lora:gold:1>", f"[loragraft] {axis}", values)
     assert cells == [webui.picture("<lora:gold:1>"), webui.gold]
     assert [cell.fields["loragraft"] == "exact" for cell in cells] == [False, True]
     assert SQUEEZED.items() <= webui.get("options").items()
 
 
 def test_a_grid_compares_with_the_webuis_own_support(webui):
-    theirs, ours = grid(webui, "<lora:native:1>", "[loragraft] Enabled", "False,True")
+    theirs, ours = webui.grid("<lora:native:1>", "[loragraft] Enabled", "False,True")
     assert ours == webui.gold and theirs != ours
-
-
-def grid(webui, tags, axis, values):
-    axes = [axis, values, [], "Nothing", "", [], "Nothing", "", []]
-    as_text, only_the_cells = [True, False, False], [False, False, True, False, False, 0]
-    no_video = [False, "None", 0, False, 0, 0]
-    return webui.pictures(tags, script_name="XYZ Grid Script", script_args=axes + as_text + only_the_cells + no_video)

@@ -9,9 +9,10 @@ from modules.api import validate
 from pydantic import BaseModel, Field
 
 from loragraft.errors import AdapterError
-from loragraft.hosts.sdnext.jobs import JobError, Jobs, NotListedError
+from loragraft.hosts.sdnext.jobs import JobError
 from loragraft.hosts.sdnext.network import Network
-from loragraft.hosts.sdnext.status import status
+from loragraft.hosts.sdnext.status import status, summary
+from loragraft.hosts.sdnext.tasks import NotListedError, Tasks
 from modules import shared
 
 PREFIX = "/sdapi/v1/loragraft"
@@ -23,31 +24,44 @@ class CalibrationRequest(BaseModel):
     steps: int = Field(default=20, ge=1, le=150)
 
 
-def add_routes(network: Network, jobs: Jobs) -> None:
+def add_routes(network: Network, tasks: Tasks) -> None:
     def get_status() -> dict[str, Any]:
-        """The loaded model's layers, its calibration, and any running job."""
-        return status(network, jobs)
+        """The loaded model's layers, its calibration, the stored calibrations, and the jobs."""
+        return status(network, tasks.board)
+
+    def get_summary() -> dict[str, Any]:
+        """The last generation's verdict and warnings, as the page shows them under the prompt."""
+        return summary(network.last)
 
     def get_report() -> dict[str, Any]:
-        """What became of the last request's adapters."""
+        """What became of the last generation's adapters."""
         return network.last.as_json()
 
     def get_inspect(name: str) -> dict[str, Any]:
         """What would become of an adapter that the WebUI lists."""
         with _as_http_errors():
-            return jobs.inspect(name).as_json()
+            return tasks.inspect(name).as_json()
 
     def post_calibrate(request: CalibrationRequest | None = None) -> dict[str, Any]:
         """Generate a few images to calibrate the loaded model. Answers with the status when it is stored."""
-        request = request or CalibrationRequest()
+        asked = request or CalibrationRequest()
         with _as_http_errors():
-            jobs.calibrate(request.prompts, request.size, request.steps)
-        return status(network, jobs)
+            tasks.board.run(
+                "calibration", "Calibrating", lambda job: tasks.calibrate(job, asked.prompts, asked.size, asked.steps)
+            )
+        return status(network, tasks.board)
 
-    for handler in (get_status, get_report, get_inspect, post_calibrate):
+    def delete_calibration(fingerprint: str) -> dict[str, Any]:
+        """Remove one of the stored calibrations that the status lists. Answers with the status."""
+        with _as_http_errors():
+            tasks.board.run("stored", "Deleting", lambda job: tasks.delete_stored(job, fingerprint))
+        return status(network, tasks.board)
+
+    for handler in (get_status, get_summary, get_report, get_inspect, post_calibrate, delete_calibration):
         method, route = handler.__name__.split("_")
         shared.api.add_api_route(f"{PREFIX}/{route}", handler, methods=[method.upper()], tags=["loragraft"])
-    getattr(validate, "log_cost", {})[f"{PREFIX}/status"] = -1  # the open tab polls it: keep that out of the log
+    for polled in ("status", "summary"):
+        getattr(validate, "log_cost", {})[f"{PREFIX}/{polled}"] = -1  # keeps it out of the log
 
 
 @contextmanager

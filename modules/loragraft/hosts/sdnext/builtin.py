@@ -3,27 +3,35 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from modules.lora import extra_networks_lora, lora_common, lora_load, network
+from modules.lora import extra_networks_lora, lora_common, lora_load, lora_overrides, network
 
-from modules import extra_networks, prompt_parser_diffusers, sd_hijack_te, shared
+from loragraft.prompts.names import remedy_for_unknown
+from modules import extra_networks, prompt_parser_diffusers, sd_hijack_te, sd_models, shared
 
 if TYPE_CHECKING:
     from loragraft.report import Report
 
 SIGNATURES = {"activate": ["p", "params_list", "step", "include", "exclude"], "deactivate": ["p", "force"]}
 FUSE_OPTIONS = ("lora_fuse_native", "lora_fuse_diffusers")
+NETWORKS_FIELD, HASHES_FIELD = "LoRA networks", "LoRA hashes"
 NEEDED = (
+    (extra_networks, "ExtraNetworkParams"),
+    (extra_networks_lora, "parse"),
     (extra_networks_lora, "infotext"),
     (extra_networks_lora, "prompt"),
     (lora_common, "loaded_networks"),
     (lora_load, "gather_networks"),
+    (lora_overrides, "get_method"),
     (network, "Network"),
     (prompt_parser_diffusers, "cache"),
+    (sd_models, "model_data"),
     (sd_hijack_te, "prompt_cache"),
 )
 
@@ -71,6 +79,47 @@ def rescan() -> None:
     lora_load.list_available_networks()
 
 
+def unknown_name(name: str) -> str:
+    return f"there is no adapter named '{name}' in the Lora folder; {remedy_for_unknown(name, listed())}"
+
+
+def file_with_tag_name(stem: str) -> str | None:
+    """A file in any subfolder that a tag with this name could mean. The WebUI reads a dot as an underscore."""
+    rescan()
+    wanted = stem.replace(".", "_").lower()
+    paths = [Path(file.filename) for file in listed().values() if file.name.lower() == wanted]
+    return paths[0].relative_to(folder()).as_posix() if paths else None
+
+
+def reader() -> str | None:
+    """Whom to write a LoRA for, so that the WebUI's own support loads it on a float model of the loaded kind."""
+    method, _ = lora_overrides.get_method()
+    return None if method == "diffusers" else "sdnext"
+
+
+def option_of_its_own(tags: Sequence[Sequence[str]], ours: Collection[str]) -> str | None:
+    """A tag's key that is not ours, and that changes how this release of the WebUI reads a tag, such as `mask`."""
+    for field in (field for fields in tags for field in fields if field.count("=") == 1):
+        key = field.partition("=")[0]
+        if key not in ours and _reading(["name", "1", field]) != _reading(["name", "1"]):
+            return key
+    return None
+
+
+def _reading(fields: list[str]) -> object:
+    return extra_networks_lora.parse(SimpleNamespace(steps=1), [extra_networks.ExtraNetworkParams(items=fields)])
+
+
+def applied_and_rejected(p: Any, params_list: Sequence[Any]) -> tuple[list[str], list[str]]:
+    """The tags' names, sorted by what the built-in network has just made of them. Those at strength 0 are neither."""
+    names = extra_networks_lora.parse(p, params_list)[0]
+    # It lists what it loaded, and writes that field only if a layer changed. For Nunchaku it lists bare files.
+    loaded = lora_common.loaded_networks if NETWORKS_FIELD in p.extra_generation_params else []
+    paths = {getattr(each, "network_on_disk", each).filename for each in loaded}
+    applied = [name for name, file in zip(names, files(names), strict=True) if file and file.filename in paths]
+    return applied, [name for name in names if name not in applied]
+
+
 def reason_to_hand_back(requested: Sequence[Any]) -> str | None:
     """Why these files have to be handed back, if they do."""
     if len(requested) > 1 and (mode := getattr(shared.opts, "lora_stack_mode", None) or "sum") != "sum":
@@ -98,6 +147,30 @@ def load_embeddings(report: Report) -> None:
     for path in {each.adapter for each in report.skipped if each.reason == adapters.EMBEDDING_REASON}:
         if database is not None:
             database.load_diffusers_embedding(None, adapters.bundled_embeddings(path))
+
+
+class BuiltinCapture:
+    """The calibration that SD.Next gathers for its own hosting, from September 2026 on, by a hook on every layer.
+
+    It is of no use while loragraft hosts the adapters, so the session pauses it.
+    """
+
+    def __init__(self) -> None:
+        self._paused = False
+
+    def pause(self) -> None:
+        module = sys.modules.get("modules.lora.lora_calib")
+        if module is not None and module.capture["handles"]:
+            module.detach_capture()
+            self._paused = True
+
+    def resume(self) -> None:
+        if self._paused:
+            self._paused = False
+            sys.modules["modules.lora.lora_calib"].on_model_loaded(shared.sd_model)
+
+
+own_capture = BuiltinCapture()
 
 
 def has_adapters() -> bool:

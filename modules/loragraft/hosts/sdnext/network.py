@@ -2,43 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from modules.logger import log
 
 from loragraft.errors import AdapterError
-from loragraft.host import is_text_encoder
 from loragraft.hosts.sdnext import builtin, notices, parameters, preferences
+from loragraft.hosts.sdnext.generation import Generation, is_hires
 from loragraft.hosts.sdnext.options import ValidatedOptions
-from loragraft.hosts.sdnext.outcome import Outcome
+from loragraft.hosts.sdnext.outcome import Outcome, Verdict
+from loragraft.hosts.sdnext.ownership import HandBack, claim
 from loragraft.hosts.sdnext.request import Request
-from loragraft.hosts.sdnext.session import Session
+from loragraft.hosts.sdnext.session import Session, loaded_model
 from loragraft.settings import Settings, Use
 
 if TYPE_CHECKING:
     from loragraft.graft import ShellGraft
     from loragraft.report import Report
 
-TEXT_ENCODERS_OFF = "its text-encoder layers are off until you tick 'LoRA native apply to text encoder' in Settings"
+GENERATION = "loragraft_generation"
+"""The attribute of the WebUI's request that holds its `Generation`. One that comes with its own is not the user's."""
 
 
 class Network:
     """The `lora` extra network, which the WebUI calls with a prompt's tags before each pass.
 
     It hosts the adapters on a quantized model, and hands all else back to the built-in network.
-    `last` is what became of the latest request.
+    `last` is the user's latest generation.
     """
 
     name = "lora"
 
     def __init__(self, builtin_network: Any) -> None:
         self.builtin_network, self.session = builtin_network, Session()
-        self.last = Outcome()
-        self._recording = True
+        self.last = Generation()
         self._builtin_filters: dict[str, Any] = {}
         self._schedule_hooks: list[Any] = []
         self._text_encoder_state: object = None
@@ -52,47 +51,35 @@ class Network:
         include: list[str] | None = None,
         exclude: list[str] | None = None,
     ) -> None:
-        hires = bool(getattr(p, "is_hr_pass", False))
-        choices = preferences.read(p)
+        generation, choices = self._generation_of(p), preferences.read(p)
         self.end_schedules()
-        if not hires:
-            parameters.erase(p.extra_generation_params)
-        try:
-            outcome = self._handle(p, params_list, choices, {"step": step, "include": include, "exclude": exclude})
-        except Exception as error:  # the WebUI would log it and generate anyway, with the previous adapters on
-            if not isinstance(error, AdapterError):
-                log.exception("loragraft: the request failed")
-            outcome = Outcome.failed(error, builtin.folder())
-            notices.warn(f"{outcome.headline}. This image has no adapter.")
-            self._remove_all(p)
-        parameters.record(p.extra_generation_params, outcome, choices.settings, hires)
-        keeps_first_pass = hires and (outcome.state == "none" or self.last.state == "failed")
-        if self._recording and not keeps_first_pass:
-            self.last = outcome
+        if is_hires(p):
+            self._check_that_layers_ran(p)
+        filters = {"step": step, "include": include, "exclude": exclude}
+        with parameters.pass_of(p.extra_generation_params, is_hires(p)):
+            try:
+                outcome = self._handle(p, params_list, choices, filters)
+            except Exception as error:  # the WebUI would log it and generate anyway, with the previous adapters on
+                if not isinstance(error, AdapterError):
+                    log.exception("loragraft: the request failed")
+                outcome = Outcome.failed(error, builtin.folder())
+                self._remove_all(p)
+        if outcome.verdict.state == "failed":
+            notices.warn(f"{outcome.verdict.headline} (no adapter is on in this pass)")
+        parameters.record_result(p.extra_generation_params, outcome, is_hires(p))
+        if self.session.quantized:
+            parameters.record_settings(p.extra_generation_params, outcome, choices, _reaches_text_encoders(filters))
+        tags = " ".join(f"<lora:{':'.join(params.items)}>" for params in params_list)
+        generation.add(p, tags, loaded_model(), outcome)
 
     def deactivate(self, p: Any, force: bool = False) -> None:
+        self._check_that_layers_ran(p)
         with builtin.fusing_disabled(self.session.quantized):
             self.builtin_network.deactivate(p, force=force)
-
-    def attach_to_loaded_model(self) -> None:
-        """Attach as soon as a model is loaded, so that its first generation already counts towards calibration."""
-        self.session.refresh()
-        choices = preferences.read()
-        if choices.enabled and self.session.quantized and not builtin.has_adapters():  # a refiner loads, too
-            self.session.attach(choices.settings)
 
     def end_schedules(self) -> None:
         while self._schedule_hooks:
             self._schedule_hooks.pop().remove()
-
-    @contextmanager
-    def unrecorded(self) -> Iterator[None]:
-        """For generations of our own, which are not the user's last request."""
-        self._recording = False
-        try:
-            yield
-        finally:
-            self._recording = True
 
     def take_over(self, p: Any, settings: Settings) -> ShellGraft:
         """Remove what the built-in network applied, and return the graft."""
@@ -105,47 +92,66 @@ class Network:
         self._clear_prompts_if_changed(graft.text_encoder_state())
         return report
 
+    def _generation_of(self, p: Any) -> Generation:
+        if not hasattr(p, GENERATION):
+            if p.extra_generation_params is not self.last.fields:
+                self.last = Generation(p.extra_generation_params)
+                notices.posted.clear()
+            setattr(p, GENERATION, self.last)
+        generation: Generation = getattr(p, GENERATION)
+        return generation
+
+    def _check_that_layers_ran(self, p: Any) -> None:
+        """After a pass, before the WebUI writes its parameters: an adapter is exact only if it reached the image."""
+        generation, graft = getattr(p, GENERATION, None), self.session.graft
+        if generation is None or not generation.passes or graft is None:
+            return
+        latest, found = generation.passes[-1], graft.never_ran()
+        if latest.outcome.report is None or not found:
+            return
+        warnings = list(dict.fromkeys([*latest.outcome.warnings, *found]))
+        never_ran = Verdict("partial", "partial: some layers never ran")
+        verdict = max(latest.outcome.verdict, never_ran, key=lambda each: each.severity)
+        outcome = replace(latest.outcome, verdict=verdict, warnings=warnings)
+        generation.correct_latest(outcome)
+        parameters.record_result(p.extra_generation_params, outcome, latest.hires)
+
     def _handle(
         self, p: Any, params_list: Sequence[Any], choices: ValidatedOptions, filters: dict[str, Any]
     ) -> Outcome:
         self.session.refresh()
-        model = self.session.model
-        if model is None or not self.session.quantized or not choices.enabled:
+        tags = [params.items for params in params_list]
+        steps = (p.hr_second_pass_steps if is_hires(p) else 0) or p.steps
+        claimed = claim(self.session, tags, steps, _reaches_text_encoders(filters), choices.enabled)
+        if isinstance(claimed, HandBack):
             self._hand_back(p, params_list, filters)
-            state = "loragraft is off" if self.session.quantized else "the model is not quantized"
-            return Outcome("handed back", f"left to SD.Next: {state}") if params_list else Outcome()
-        request = Request(p, params_list, model, text_encoders="text_encoder" not in (filters["exclude"] or ()))
-        if (reason := builtin.reason_to_hand_back(request.files)) is not None:
-            self._hand_back(p, params_list, filters)
-            notices.warn(f"handed back: {reason}")
-            return Outcome("handed back", f"handed back: {reason}")
-        warnings = choices.warnings + request.warnings
-        for warning in warnings:
-            notices.warn(warning)
-        return self._host_tags(p, request, choices.settings, warnings)
+            return _handed_back(p, params_list, claimed)
+        outcome = self._host(p, claimed, choices.settings)
+        outcome = replace(outcome, warnings=[*choices.warnings, *outcome.warnings])
+        for warning in outcome.warnings:
+            if outcome.report is None or warning not in outcome.report.warnings:  # the library logs its own
+                notices.warn(warning)
+        return outcome
 
-    def _host_tags(self, p: Any, request: Request, settings: Settings, warnings: list[str]) -> Outcome:
+    def _host(self, p: Any, request: Request, settings: Settings) -> Outcome:
         graft = self.take_over(p, settings)
-        uses = request.uses()
-        report = self.apply(graft, uses, same_image=bool(getattr(p, "is_hr_pass", False)))
-        if not uses:
+        report = self.apply(graft, request.uses(), same_image=is_hires(p))
+        if not request.paths:
             builtin.clear_loaded_list()
-            return Outcome(warnings=warnings)
+            return request.outcome(report)
         self._schedule_hooks = request.follow_schedules(self.session.require_model(), graft.adjust)
         builtin.load_embeddings(report)
         builtin.list_as_loaded(p, request.names, request.files)
         notices.inform(f"{report.summary()} ({report.seconds:.2f} s)")
-        remarks = [
-            f"{Path(adapter.adapter).name}: {TEXT_ENCODERS_OFF}"
-            for adapter in report.adapters
-            if not request.text_encoders and any(map(is_text_encoder, adapter.components))
-        ]
-        outcome = Outcome.of(report, dict(zip(request.paths, request.names, strict=True)))
-        return replace(outcome, warnings=[*warnings, *outcome.warnings], remarks=remarks, uses=uses)
+        solved = graft.depends_on_calibration() or not all(adapter.exact for adapter in report.adapters)
+        return replace(request.outcome(report), depends_on_calibration=solved)
 
     def _hand_back(self, p: Any, params_list: Sequence[Any], filters: dict[str, Any]) -> None:
         """Leave the model altogether: the WebUI replaces tensors and modules as it applies an adapter."""
+        if self.session.graft is not None:
+            builtin.clear_loaded_list()  # of our adapters, which the WebUI would take for its own
         self.session.detach()
+        builtin.own_capture.resume()
         if self.session.quantized:
             tags = [params.items for params in params_list]
             self._clear_prompts_if_changed((tags, filters["exclude"]) if tags else None)
@@ -163,7 +169,8 @@ class Network:
         self.end_schedules()
         builtin.clear_loaded_list()
         self._clear_prompts_if_changed(None)
-        if (graft := self.session.graft) is not None:
+        graft = self.session.graft
+        if graft is not None:
             graft.apply({})
         self._remove_builtin_adapters(p)
 
@@ -171,3 +178,27 @@ class Network:
         if state != self._text_encoder_state:
             builtin.clear_prompt_caches()
         self._text_encoder_state = state
+
+
+def _reaches_text_encoders(filters: Mapping[str, Any]) -> bool:
+    return "text_encoder" not in (filters["exclude"] or ())
+
+
+def _handed_back(p: Any, params_list: Sequence[Any], hand_back: HandBack) -> Outcome:
+    """What the WebUI made of a request. It only logs an adapter that it rejects, and generates without it."""
+    applied, rejected = builtin.applied_and_rejected(p, params_list)
+    if hand_back.unusual:
+        notices.warn(hand_back.verdict.headline)
+    if not rejected:
+        return Outcome(hand_back.verdict) if applied else Outcome()
+    listed = builtin.listed()
+    causes = [
+        f"SD.Next could not apply '{name}': its log says why" if name in listed else builtin.unknown_name(name)
+        for name in rejected
+    ]
+    if not applied:
+        headline = f"failed: SD.Next applied nothing ({hand_back.verdict.headline})"
+        return Outcome(Verdict("failed", headline, 0.0), causes)
+    count = len(applied) + len(rejected)
+    headline = f"partial: SD.Next applied {len(applied)} of {count} adapters ({hand_back.verdict.headline})"
+    return Outcome(Verdict("partial", headline, len(applied) / count), causes)

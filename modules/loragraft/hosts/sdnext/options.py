@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,18 +13,24 @@ from loragraft.settings import CALIBRATIONS, MODES, ROUTES, Settings
 
 MAX_RANK = 2048
 SWITCH = ("True", "False")
+TEXT_ENCODERS_FIELD = "loragraft text encoder"
+"""The name, in an image's parameters, of the WebUI's own `lora_apply_te`, which the WebUI doesn't record."""
 
 
 @dataclass(frozen=True)
 class Option:
-    """One setting. Those that shape the image are `recorded` in its parameters."""
+    """One setting. Those that shape the image are `recorded` in its parameters.
+
+    It is one of `choices`, or else a number within `limits`: the least, the greatest and its slider's step.
+    """
 
     name: str
-    default: bool | int | str
+    default: bool | int | float | str
     label: str
     explanation: str
     choices: tuple[str, ...] | None = None
     recorded: bool = True
+    limits: tuple[float, float, float] = (1, MAX_RANK, 1)
 
     @property
     def key(self) -> str:
@@ -36,12 +44,20 @@ class Option:
     def nearest(self, value: object) -> Any:
         """The valid value closest to what was given; pasted parameters and grid axes give text."""
         if self.choices is None:
-            try:
-                return round(min(max(float(str(value)), 1), MAX_RANK))
-            except ValueError:
-                return self.default
+            return self._nearest_number(value)
         choice = next((choice for choice in self.choices if _same(choice, value)), str(self.default))
         return choice == "True" if self.choices is SWITCH else choice
+
+    def _nearest_number(self, value: object) -> Any:
+        try:
+            number = float(str(value))
+        except ValueError:
+            return self.default
+        if math.isnan(number):
+            return self.default
+        least, greatest, _ = self.limits
+        number = min(max(number, least), greatest)
+        return round(number) if isinstance(self.default, int) else float(number)
 
 
 ENABLED = Option(
@@ -52,13 +68,27 @@ ENABLED = Option(
     SWITCH,
     recorded=False,
 )
+KEEP = Option(
+    "keep",
+    Settings.keep,
+    "Least share to keep",
+    "auto compresses a layer only if that keeps this share of its change, or if nothing can carry it exactly.",
+    limits=(0, 1, 0.01),
+)
+ACCELERATE = Option(
+    "accelerate",
+    Settings.accelerate,
+    "Accelerate without adapters",
+    "Keep loragraft's GPU kernels on every quantized layer that they speed up, with or without an adapter.",
+    SWITCH,
+)
 OPTIONS = (
     ENABLED,
     Option(
         "mode",
         Settings.mode,
         "Hosting mode",
-        "auto: exact where that is cheap; exact: never compress; svd: compress all above the rank.",
+        "auto: exact wherever a layer can carry that; exact: never compress; svd: compress all above the rank.",
         MODES,
     ),
     Option(
@@ -69,6 +99,7 @@ OPTIONS = (
         ROUTES,
     ),
     Option("rank", Settings.rank, "Compression rank", "Per adapter and layer: higher keeps more, in more memory."),
+    KEEP,
     Option(
         "calibration",
         Settings.calibration,
@@ -84,6 +115,7 @@ OPTIONS = (
         SWITCH,
         recorded=False,
     ),
+    ACCELERATE,
 )
 
 
@@ -109,4 +141,7 @@ def validate(stored: Mapping[str, object], data_dir: Path) -> ValidatedOptions:
 def _same(valid: object, given: object) -> bool:
     spelling = {"1": "true", "0": "false"} if str(valid) in SWITCH else {}
     text = str(given).strip().lower()
+    if isinstance(valid, float):
+        with suppress(ValueError):
+            return valid == float(text)
     return valid == given or str(valid).lower() == spelling.get(text, text)

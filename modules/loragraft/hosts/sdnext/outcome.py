@@ -1,86 +1,126 @@
-"""What became of a request, as the badge, the tab, the API and the image's parameters tell it."""
+"""What became of one pass's request, or would become of an inspected file."""
 
 from __future__ import annotations
 
-import itertools
 import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from loragraft.settings import Use
 
 if TYPE_CHECKING:
     from loragraft.report import AdapterReport, LayerReport, Report
 
-_serials = itertools.count()
+STATES = ("none", "exact", "compressed", "handed back", "partial", "failed")
+"""From best to worst."""
+
+
+class Verdict(NamedTuple):
+    """One of STATES, and its few words. `share` is how much fits or is kept, which orders verdicts of one state."""
+
+    state: str
+    headline: str
+    share: float = 1.0
+
+    @property
+    def severity(self) -> tuple[int, float]:
+        return STATES.index(self.state), -self.share
+
+    def as_json(self) -> dict[str, str]:
+        return {"state": self.state, "headline": self.headline}
+
+
+@dataclass(frozen=True)
+class TaggedAdapter:
+    """One adapter of an `Outcome`, under the name that its tag gave it.
+
+    fit: the share of the file's tensors that reach the model.
+    """
+
+    name: str
+    fit: float = 1.0
+    trigger_words: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """What became of one request: the network makes it, and the API and the image's parameters show it.
+    """What became of one request. The network makes it; the page, the API and the image's parameters show it.
 
-    `state` is none, exact, compressed, handed back or failed. `names` has the tags' names for the report's paths.
-    `warnings` concern the image; `remarks` are only for whoever opens the tab. `uses` is the request, if hosted.
+    warnings: concern the image. remarks: are only for whoever opens the tab.
+    adapters: by path, as in `report` and `uses`. Those two are given only if loragraft hosts the request.
     """
 
-    state: str = "none"
-    headline: str = "no adapter"
+    verdict: Verdict = Verdict("none", "no adapter")  # noqa: RUF009 (a tuple)
     warnings: Sequence[str] = ()
     remarks: Sequence[str] = ()
     report: Report | None = None
-    names: Mapping[str, str] = field(default_factory=dict)
+    adapters: Mapping[str, TaggedAdapter] = field(default_factory=dict)
     uses: Mapping[str, Use] = field(default_factory=dict)
-    serial: int = field(default_factory=_serials.__next__)
+    depends_on_calibration: bool = False
 
     @classmethod
-    def of(cls, report: Report, names: Mapping[str, str]) -> Outcome:
-        return cls(*_state_and_headline(report.adapters), report.warnings, report=report, names=names)
-
-    @classmethod
-    def failed(cls, error: BaseException, folder: Path) -> Outcome:
+    def failed(cls, error: object, folder: Path) -> Outcome:
         """The reason travels with the image, so it doesn't say where the user keeps the files."""
         reason = str(error).replace(f"{folder}{os.sep}", "") or type(error).__name__
-        return cls("failed", f"failed: {reason}")
+        return cls(Verdict("failed", f"failed: {reason}"))
 
     def as_json(self) -> dict[str, Any]:
-        report = self.report
         return {
-            "state": self.state,
-            "headline": self.headline,
+            **self.verdict.as_json(),
             "warnings": list(self.warnings),
             "remarks": list(self.remarks),
-            "calibration": None if report is None else report.calibration,
-            "adapters": [] if report is None else [self._adapter(report, each) for each in report.adapters],
+            "calibration": None if self.report is None else self.report.calibration,
+            "adapters": [self._adapter_as_json(path) for path in self.adapters],
         }
 
-    def _adapter(self, report: Report, adapter: AdapterReport) -> dict[str, Any]:
-        state, headline = _state_and_headline([adapter])
+    def _adapter_as_json(self, path: str) -> dict[str, Any]:
+        tagged, report = self.adapters[path], self.report
+        about = {"name": tagged.name, "trigger_words": list(tagged.trigger_words)}
+        if report is None:
+            return {**about, **self.verdict.as_json(), "seconds": 0.0, "bytes": 0, "layers": [], "skipped": []}
+        (totals,) = [each for each in report.adapters if each.adapter == path]
         return {
-            "name": self.names[adapter.adapter],
-            "state": state,
-            "headline": headline,
-            "seconds": adapter.seconds,
-            "bytes": adapter.bytes,
-            "layers": [_layer(layer) for layer in report.layers if layer.adapter == adapter.adapter],
-            "skipped": [{"key": s.key, "reason": s.reason} for s in report.skipped if s.adapter == adapter.adapter],
+            **about,
+            **verdict_on([totals], self.adapters).as_json(),
+            "seconds": totals.seconds,
+            "bytes": totals.bytes,
+            "layers": [_layer_as_json(layer) for layer in report.layers if layer.adapter == path],
+            "skipped": [{"key": each.key, "reason": each.reason} for each in report.skipped if each.adapter == path],
         }
 
 
-def _state_and_headline(adapters: Sequence[AdapterReport]) -> tuple[str, str]:
-    if not any(adapter.layers for adapter in adapters):
-        return "failed", "no layer changed"
-    if all(adapter.exact for adapter in adapters):
-        return "exact", "exact"
-    kept = fmean(adapter.retained for adapter in adapters if not adapter.exact)
-    # Rounded down, so that only what is exact reads as whole.
-    return "compressed", "will be compressed" if math.isnan(kept) else f"{min(99, math.floor(100 * kept))}% kept"
+def verdict_on(totals: Sequence[AdapterReport], adapters: Mapping[str, TaggedAdapter]) -> Verdict:
+    """On some adapters of a report together."""
+    if not any(each.layers for each in totals):
+        return Verdict("failed", "no layer changed", 0.0)
+    fidelity = fidelity_of(totals)
+    fits = [(adapters[each.adapter].fit if each.layers else 0.0, adapters[each.adapter].name) for each in totals]
+    fit, name = min(fits)
+    if fit == 1:
+        return fidelity
+    subject = name if len(totals) > 1 else "the file"
+    shortfall = f"{_percent(fit)} of {subject} applies" if fit else f"{subject} did nothing"
+    kept = "" if fidelity.state == "exact" else f", {fidelity.headline}"
+    return Verdict("partial", f"partial: {shortfall}{kept}", fit)
 
 
-def _layer(layer: LayerReport) -> dict[str, Any]:
+def fidelity_of(totals: Sequence[AdapterReport]) -> Verdict:
+    if all(each.exact for each in totals):
+        return Verdict("exact", "exact")
+    kept = fmean(each.retained for each in totals if not each.exact)
+    return Verdict("compressed", f"{_percent(kept)} kept", kept)
+
+
+def _percent(share: float) -> str:
+    """Rounded down, so that only the whole reads as whole."""
+    return f"{min(99, math.floor(100 * share))}%" if share >= 0.01 else "under 1%"
+
+
+def _layer_as_json(layer: LayerReport) -> dict[str, Any]:
     fields = asdict(layer)
     del fields["adapter"]
-    return {**fields, "retained": None if math.isnan(layer.retained) else layer.retained}
+    return fields

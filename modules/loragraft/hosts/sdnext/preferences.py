@@ -5,12 +5,23 @@ from __future__ import annotations
 import sys
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import gradio as gr
 
-from loragraft.hosts.sdnext.options import ENABLED, MAX_RANK, OPTIONS, SWITCH, Option, ValidatedOptions, validate
+from loragraft.hosts.sdnext.options import (
+    ENABLED,
+    OPTIONS,
+    SWITCH,
+    TEXT_ENCODERS_FIELD,
+    Option,
+    ValidatedOptions,
+    validate,
+)
 from modules import infotext, paths, shared
+
+if TYPE_CHECKING:
+    from loragraft.calibration.store import StoredCalibration
 
 GRID_CELL = "loragraft_grid_cell"
 """The attribute of a request that holds its axes' values. XYZ grid never restores the options that a cell sets."""
@@ -18,7 +29,17 @@ GRID_CELL = "loragraft_grid_cell"
 
 def read(p: Any = None) -> ValidatedOptions:
     """The settings in force now, overrides included."""
-    return validate({**shared.opts.data, **getattr(p, GRID_CELL, {})}, Path(paths.models_path, "loragraft"))
+    return validate({**shared.opts.data, **getattr(p, GRID_CELL, {})}, data_folder())
+
+
+def data_folder() -> Path:
+    return Path(paths.models_path, "loragraft")
+
+
+def stored_calibrations() -> list[StoredCalibration]:
+    from loragraft.calibration.store import list_stored
+
+    return list_stored(data_folder())
 
 
 def add_to_panel() -> None:
@@ -31,6 +52,7 @@ def add_to_panel() -> None:
 
 def add_to_pasting() -> None:
     infotext.mapping.extend((option.field, option.key) for option in OPTIONS if option.recorded or option is ENABLED)
+    infotext.mapping.append((TEXT_ENCODERS_FIELD, "lora_apply_te"))
 
 
 def add_grid_axes() -> None:
@@ -38,7 +60,7 @@ def add_grid_axes() -> None:
     if grid is None:
         return
     for option in OPTIONS:
-        kind, choices = (int, None) if option.choices is None else (str, list(option.choices).copy)
+        kind, choices = (type(option.default), None) if option.choices is None else (str, list(option.choices).copy)
         label = f"[loragraft] {option.name.capitalize()}"
         grid.axis_options.append(grid.AxisOption(label, kind, partial(_set_for_cell, option), choices=choices))
 
@@ -49,5 +71,5 @@ def _set_for_cell(option: Option, p: Any, value: object, _axis: object) -> None:
 
 def _control(option: Option) -> tuple[Any, dict[str, Any]]:
     if option.choices is None:
-        return gr.Slider, {"minimum": 1, "maximum": MAX_RANK, "step": 1}
+        return gr.Slider, dict(zip(("minimum", "maximum", "step"), option.limits, strict=True))
     return (gr.Checkbox, {}) if option.choices is SWITCH else (gr.Radio, {"choices": list(option.choices)})

@@ -5,16 +5,21 @@ from __future__ import annotations
 import functools
 import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from loragraft.host import Host, components_of
+from loragraft.host import Host, components_of, denoisers_among
+from loragraft.hosts.sdnext import budget, builtin
+from loragraft.hosts.sdnext.options import ValidatedOptions
 from loragraft.settings import Settings
-from modules import devices, sd_models, shared
+from modules import call_queue, devices, sd_models, shared
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from loragraft.graft import ShellGraft
     from loragraft.layers.discovery import Model
 
@@ -24,7 +29,42 @@ IGNORED_COMPONENTS = ("controlnet", "adapter", "image_encoder", "safety_checker"
 
 def pipeline() -> Any:
     """None if nothing is loaded. Merely reading `shared.sd_model` would load the checkpoint."""
-    return getattr(shared.sd_model, "pipe", shared.sd_model) if shared.sd_loaded else None
+    model = sd_models.model_data.sd_model
+    return getattr(model, "pipe", model)
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    """Which model a result was made with. It keeps none alive, and one that is loaded again is another."""
+
+    name: str
+    denoiser: weakref.ref[nn.Module]
+
+    @property
+    def is_loaded(self) -> bool:
+        return self == loaded_model()
+
+
+def loaded_model() -> LoadedModel | None:
+    """As the WebUI has it this moment. None too if it is not made of torch modules (ONNX, a cloud service)."""
+    try:
+        components = components_of(pipeline(), IGNORED_COMPONENTS)
+    except TypeError:
+        return None
+    checkpoint = getattr(sd_models.model_data.sd_model, "sd_checkpoint_info", None)
+    name = shared.opts.sd_model_checkpoint if checkpoint is None else checkpoint.name
+    return LoadedModel(name, weakref.ref(components[denoisers_among(components)[0]]))
+
+
+@contextmanager
+def queue_if_idle() -> Iterator[bool]:
+    """Hold the WebUI's queue if nothing else does, for what must answer at once. Gives whether it is held."""
+    idle = call_queue.queue_lock.acquire(blocking=False)
+    try:
+        yield idle
+    finally:
+        if idle:
+            call_queue.queue_lock.release()
 
 
 class SDNextHost(Host):
@@ -38,11 +78,23 @@ class SDNextHost(Host):
         """Asked anew each time: the WebUI builds another pipeline around the components whenever the task changes."""
         return type(pipeline()).__name__
 
+    @property
+    def checkpoint_name(self) -> str | None:
+        model = loaded_model()
+        return None if model is None else model.name
+
+    def reserve(self, needs: Mapping[str, int]) -> None:
+        budget.reserve(self.components(), needs)
+
+    def checkpoint_files(self, component: str) -> Iterable[Path]:
+        """SD.Next downloads Nunchaku's FLUX into its Hugging Face cache, and doesn't keep the path."""
+        return sorted(Path(shared.opts.hfcache_dir).glob("models--*nunchaku*/snapshots/*/*.safetensors"))
+
 
 class Session:
     """The loaded model's layers and its graft, shared by the `lora` network, the jobs and the status.
 
-    `attach`, `refresh` and `detach` touch the model, so they are called under the WebUI's queue lock.
+    Its properties and `layer_counts` only read. The other methods are called under the WebUI's queue lock.
     """
 
     def __init__(self) -> None:
@@ -52,8 +104,10 @@ class Session:
     @property
     def model(self) -> Model | None:
         """As `refresh` last found it, if it is still loaded."""
-        model = self._model
-        return model if model is not None and shared.sd_loaded and model.denoisers[0] in model.roots else None
+        model, loaded = self._model, loaded_model()
+        if model is None or loaded is None:
+            return None
+        return model if model.roots.get(model.denoisers[0]) is loaded.denoiser() else None
 
     def require_model(self) -> Model:
         model = self.model
@@ -67,7 +121,14 @@ class Session:
 
     @property
     def quantized(self) -> bool:
-        return (model := self.model) is not None and any(layer.quantized for layer in model.layers)
+        model = self.model
+        return model is not None and any(layer.quantized for layer in model.layers)
+
+    @property
+    def denoiser_quantized(self) -> bool:
+        """The WebUI can quantize a text encoder alone."""
+        model = self.model
+        return model is not None and any(each.quantized and each.component in model.denoisers for each in model.layers)
 
     @property
     def calibration_id(self) -> str | None:
@@ -93,10 +154,27 @@ class Session:
             self.detach()
             self._model = Model(roots, host)
 
+    def adopt_loaded_model(self, choices: ValidatedOptions) -> None:
+        """Attach as soon as a model is loaded, so that its first generation already counts towards calibration."""
+        self.refresh()
+        self.catch_up(choices)
+
+    def catch_up(self, choices: ValidatedOptions) -> None:
+        """Follow the settings and a swapped denoiser between generations. A model still loading is left alone."""
+        if self._model is not None and self.model is None:
+            self.refresh()
+        if not choices.enabled:
+            return
+        if self.graft is not None or (self.denoiser_quantized and not builtin.has_adapters()):
+            self.attach(choices.settings).refresh_calibration()
+
     def attach(self, settings: Settings) -> ShellGraft:
         """The graft on the loaded model, made on first use."""
         from loragraft.graft import ShellGraft
 
+        builtin.own_capture.pause()
+        if not self.denoiser_quantized:  # capturing would slow a denoiser that loragraft seldom hosts on
+            settings = replace(settings, capture=False)
         if (graft := self.graft) is None:
             graft = ShellGraft(SDNextHost(), settings)
             self._graft = weakref.ref(graft)
@@ -121,6 +199,7 @@ class Session:
         def detach_and_unload(op: str = "model", *args: Any, **kwargs: Any) -> Any:
             if op != "refiner":
                 self.detach()
+                self._model = None
             return unload(op, *args, **kwargs)
 
         sd_models.unload_model_weights = detach_and_unload

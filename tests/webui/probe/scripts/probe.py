@@ -2,13 +2,16 @@
 
 import gc
 import hashlib
+import os
 import sys
 import weakref
+from unittest import mock
 
 import gradio as gr
 import torch
+from safetensors.torch import load_file
 
-from modules import call_queue, extra_networks, script_callbacks, shared
+from modules import call_queue, extra_networks, processing, script_callbacks, shared
 
 LINGERING = [
     ("modules.processing_diffusers", "orig_pipeline"),
@@ -19,6 +22,7 @@ LINGERING = [
 ]
 denoisers = []
 strengths = []
+latest = {}
 
 
 def weights():
@@ -97,6 +101,64 @@ def run_offloaded_on_cpu():
                 module._hf_hook.execution_device = torch.device("cpu")
 
 
+def bypass_a_layer():
+    """As an attention processor does that computes with a layer's weight, or a cached result, and never calls it."""
+    block = shared.sd_model.transformer.transformer_blocks[0]
+    block.ff.forward = torch.zeros_like
+
+
+def foreign_hooks():
+    return sum(len(module._forward_pre_hooks) for module in shared.sd_model.transformer.modules())
+
+
+def reads():
+    """One call starts counting the adapter files that are read and prepared; each returns the count."""
+    prepare = sys.modules["loragraft.hosting.prepare"]
+    if not isinstance(prepare.resolve, mock.Mock):
+        prepare.resolve = mock.Mock(wraps=prepare.resolve)
+    return prepare.resolve.call_count
+
+
+def _nunchaku_helpers():
+    """tests/nunchaku, which needs pytest only to skip."""
+    sys.path.append(os.environ["PROBE_ROOT"])
+    sys.modules.setdefault("pytest", mock.Mock())
+    from tests.nunchaku import flavours, real_classes
+
+    sizes = {"in_channels": 64, "joint_attention_dim": 128, "pooled_projection_dim": 128}
+    return flavours.float_model("flux", **sizes), real_classes
+
+
+def _load_in_bfloat16(denoiser):
+    """The rest of the pipeline stays in float32."""
+
+    def narrow(_, args, kwargs):
+        inputs = ("hidden_states", "encoder_hidden_states", "pooled_projections")
+        return args, kwargs | {name: kwargs[name].bfloat16() for name in inputs}
+
+    denoiser.register_forward_pre_hook(narrow, with_kwargs=True)
+    denoiser.register_forward_hook(lambda _, __, output: (output[0].float(),))
+    shared.sd_model.transformer = denoiser
+
+
+def load_nunchaku_v1():
+    source, real_classes = _nunchaku_helpers()
+    _load_in_bfloat16(real_classes.flux(source))
+
+
+def load_nunchaku_v2():
+    source, real_classes = _nunchaku_helpers()
+    _load_in_bfloat16(real_classes.flux_v2(source))
+
+
+def load_nunchakus_source_with_the_lora_merged():
+    source, _ = _nunchaku_helpers()
+    factors = load_file(f"{shared.cmd_opts.lora_dir}/for_nunchaku.safetensors")
+    for name in {key.partition(".lora_")[0] for key in factors}:
+        source.get_submodule(name).weight += factors[f"{name}.lora_B.weight"] @ factors[f"{name}.lora_A.weight"]
+    _load_in_bfloat16(source.bfloat16())
+
+
 def embeddings():
     database = shared.sd_model.embedding_db
     return [*database.word_embeddings, *database.skipped_embeddings]
@@ -108,6 +170,24 @@ def hold_queue():
 
 def free_queue():
     call_queue.queue_lock.release()
+
+
+def interrupted():
+    return shared.state.interrupted
+
+
+def take_parameters():
+    """Those of the generation that has ended since the last call, if the queue is free again."""
+    return None if call_queue.queue_lock.locked() else latest.pop("parameters", None)
+
+
+def latest_latents():
+    """A digest of the denoiser's last output, which stands for the picture that a browser asked for."""
+    return hashlib.sha256(latest["output"].float().cpu().numpy().tobytes()).hexdigest()
+
+
+def note_parameters(p):
+    latest["parameters"] = processing.create_infotext(p)
 
 
 def registered():
@@ -126,6 +206,12 @@ def add_stack_mode():
         shared.opts.add_option("lora_stack_mode", info)
 
 
+def note_denoiser(pipe):
+    if getattr(pipe, "transformer", None) is not None:
+        denoisers.append(weakref.ref(pipe.transformer))
+        pipe.transformer.register_forward_hook(lambda _, __, output: latest.update(output=output[0]))
+
+
 def add_route(_demo, _app):
     shared.api.add_api_route("/probe/{name}", lambda name: globals()[name](), methods=["POST"])
 
@@ -133,4 +219,5 @@ def add_route(_demo, _app):
 script_callbacks.on_before_ui(change_the_seam)
 script_callbacks.on_ui_settings(add_stack_mode)
 script_callbacks.on_app_started(add_route)
-script_callbacks.on_model_loaded(lambda pipe: denoisers.append(weakref.ref(pipe.transformer)))
+script_callbacks.on_after_process(note_parameters)
+script_callbacks.on_model_loaded(note_denoiser)

@@ -22,6 +22,8 @@ class StableDiffusionProcessingTxt2Img:
     hr_second_pass_steps: int = 20
     refiner_prompt: str = ""
     is_hr_pass: bool = False
+    iteration: int = 0
+    xyz: bool = False
     do_not_save_samples: bool = False
     do_not_save_grid: bool = False
     override_settings: dict = field(default_factory=dict)
@@ -84,8 +86,8 @@ def process_batch(p, seeds):
     return result
 
 
-def parameters(p, seed):
-    fields = {"Steps": p.steps, "Seed": seed, **p.extra_generation_params}
+def create_infotext(p, index=0):
+    fields = {"Steps": p.steps, "Seed": p.seed + index, **p.extra_generation_params}
     return p.prompt + "\n" + ", ".join(f"{key}: {infotext.quote(value)}" for key, value in fields.items())
 
 
@@ -95,10 +97,11 @@ def process_images(p):
     result = SimpleNamespace(images=[], infotexts=[])
     try:
         with torch.no_grad():
-            for first in range(p.seed, p.seed + p.n_iter * p.batch_size, p.batch_size):
+            for p.iteration in range(p.n_iter):  # noqa: B020
+                first = p.seed + p.iteration * p.batch_size
                 seeds = range(first, first + p.batch_size)
                 result.images += process_batch(p, seeds)
-                result.infotexts += [parameters(p, seed) for seed in seeds]
+                result.infotexts += [create_infotext(p, seed - p.seed) for seed in seeds]
     except InterruptError:
         pass  # and deactivate is never called
     finally:

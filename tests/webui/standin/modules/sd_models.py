@@ -9,6 +9,13 @@ from modules import prompt_parser_diffusers, script_callbacks, sd_checkpoint, sd
 unloaded = None
 
 
+class ModelData:
+    sd_model = property(lambda _: shared.sd_model)
+
+
+model_data = ModelData()
+
+
 class EmbeddingDatabase:
     def __init__(self):
         self.word_embeddings, self.skipped_embeddings = {}, {}
@@ -38,10 +45,13 @@ def reload_model_weights():
     unload_model_weights()
     checkpoint = sd_checkpoint.checkpoints_list[shared.opts.sd_model_checkpoint]
     pipe = diffusers.FluxPipeline.from_pretrained(checkpoint.path)
+    pipe.sd_checkpoint_info = checkpoint
     pipe.embedding_db = EmbeddingDatabase()
     pipe.set_progress_bar_config(disable=True)
     if "Model" in shared.opts.sdnq_quantize_weights:
         sdnq_post_load_quant(pipe.transformer, weights_dtype=shared.opts.sdnq_quantize_weights_mode)
+    if "TE" in shared.opts.sdnq_quantize_weights:
+        sdnq_post_load_quant(pipe.text_encoder_2, weights_dtype=shared.opts.sdnq_quantize_weights_mode)
     shared.sd_model, shared.sd_loaded = pipe, True
     apply_offload()
     script_callbacks.fire("model_loaded", pipe)

@@ -22,7 +22,7 @@ DEFAULTS = {
     "lora_force_reload": False,
     "lora_add_hashes_to_infotext": False,
     "diffusers_offload_mode": "none",
-    "standin_release": "july",  # "current" makes parse() return a sixth item
+    "standin_release": "july",  # or "current", with its own capture and `lbw=`; or "masks", with `mask=` too
 }
 
 
@@ -48,6 +48,10 @@ class Options:
         if key in self.data_labels:
             return self.data_labels[key].default
         raise AttributeError(key)
+
+    def cast_value(self, key, text):
+        kind = type(self.data_labels[key].default)
+        return text == "True" if kind is bool else kind(text)
 
     def add_option(self, key, info):
         self.data_labels[key] = info

@@ -12,9 +12,8 @@ from modules import call_queue, infotext, paths, processing, script_callbacks, s
 def generate(prompt, overrides):
     options = dict(infotext.mapping)
     pairs = [pair.split(": ", 1) for pair in overrides or []]
-    p = processing.StableDiffusionProcessingTxt2Img(
-        prompt, steps=4, width=64, height=64, override_settings={options[name]: value for name, value in pairs}
-    )
+    settings = {options[name]: shared.opts.cast_value(options[name], value) for name, value in pairs}
+    p = processing.StableDiffusionProcessingTxt2Img(prompt, steps=4, width=64, height=64, override_settings=settings)
     with call_queue.queue_lock:
         text = processing.process_images(p).infotexts[0]
     return text, html.escape(text), f"Time: {time.time()}"
@@ -59,6 +58,7 @@ def settings_tab():
 def add_assets():
     folders = [folder.resolve() for folder in paths.extensions_dir.iterdir()]
     head = f"<script>{Path(__file__).with_name('ui.js').read_text()}</script>"
+    head += "<style>.toast-wrap { display: none !important; }</style>"  # as in the default theme, Modern
     for folder in folders:
         head += "".join(f'<script defer src="file={js}"></script>' for js in sorted(folder.glob("javascript/*.js")))
         head += "".join(f'<link rel="stylesheet" href="file={css}">' for css in folder.glob("style.css"))

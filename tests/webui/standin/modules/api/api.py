@@ -23,6 +23,7 @@ def encode(image):
 def grid_cells(p, label, values, *_):
     """Cells are shallow copies: they share the dictionaries of overrides and of parameters."""
     axis = next(axis for axis in axis_options if axis.label == label)
+    p.xyz = True
     for value in values.split(","):
         cell = copy.copy(p)
         axis.apply(cell, axis.type(value), values)

@@ -5,7 +5,8 @@ import re
 
 import numpy as np
 import torch
-from modules.lora import lora_common, lora_load, network
+from modules.lora import lora_calib, lora_common, lora_load, network  # noqa: F401  (lora_calib registers a callback)
+from safetensors import SafetensorError, safe_open
 
 from modules import shared
 
@@ -40,8 +41,18 @@ def parse(p, params_list, step=0):
         unet = [number(named.get(part, named.get("unet", te)), step, p.steps) for part in ("in", "mid", "out")]
         dyn = int(named["dyn"]) if "dyn" in named else None
         if any(value != 0 for value in (te, *unet)):
-            rows.append((name, te, unet, dyn, targets(params), named.get("lbw")))
-    return tuple([row[index] for row in rows] for index in range(5 if shared.opts.standin_release == "july" else 6))
+            rows.append((name, te, unet, dyn, targets(params), named.get("lbw"), named.get("mask")))
+    items = {"july": 5, "current": 6, "masks": 7}[shared.opts.standin_release]
+    return tuple([row[index] for row in rows] for index in range(items))
+
+
+def matches(file):
+    """On FLUX.1 its loader knows no `lora_A` key. It logs a file of which nothing matches, and goes on without it."""
+    try:
+        with safe_open(file.filename, "pt") as opened:
+            return any("lora_down" in key and "transformer" in key for key in opened.keys())  # noqa: SIM118
+    except SafetensorError:
+        return False
 
 
 def infotext(p):
@@ -65,17 +76,18 @@ class ExtraNetworkLora:
 
     def activate(self, p, params_list, step=0, include=None, exclude=None):
         names = parse(p, params_list, step)[0]
+        found = zip(names, lora_load.gather_networks(names), strict=True)
+        loaded = [network.Network(name, file) for name, file in found if file and matches(file)]
         layer = shared.sd_model.transformer.transformer_blocks[0].ff.net[2]
         values = layer.scale if hasattr(layer, "sdnq_dequantizer") else layer.weight
         with torch.no_grad():
             if "standin_backup" in vars(layer):
                 backup = vars(layer).pop("standin_backup")
                 values.copy_(values / 1.8 if backup is None or shared.opts.lora_fuse_native else backup)
-            if names:
+            if loaded:
                 vars(layer)["standin_backup"] = None if shared.opts.lora_fuse_native else values.clone()
                 values.mul_(2)
-        found = zip(names, lora_load.gather_networks(names), strict=True)
-        lora_common.loaded_networks[:] = [network.Network(name, file) for name, file in found if file]
+        lora_common.loaded_networks[:] = loaded
         infotext(p)
 
     def deactivate(self, p, force=False):

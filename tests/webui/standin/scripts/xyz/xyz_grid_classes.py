@@ -3,4 +3,8 @@ class AxisOption:
         self.label, self.type, self.apply, self.choices = label, tipe, apply, choices
 
 
-axis_options = []
+def search_and_replace(p, value, values):
+    p.prompt = p.prompt.replace(values.split(",")[0], value)
+
+
+axis_options = [AxisOption("[Prompt] Search & replace", str, search_and_replace)]

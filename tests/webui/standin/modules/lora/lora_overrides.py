@@ -1,0 +1,2 @@
+def get_method(shorthash=""):
+    return "native", "default"
