@@ -12,7 +12,8 @@ import argparse
 import copy
 import gc
 import tempfile
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from statistics import median
@@ -22,7 +23,6 @@ import diffusers
 import torch
 from diffusers.hooks import apply_group_offloading
 from speed_models import Bench, with_peft
-from speed_suites import timed
 
 import loragraft
 
@@ -35,7 +35,7 @@ GROUPS = {
     "disk": {"num_blocks_per_group": 1},
 }
 MODES = ("none", "model", "balanced", "sequential", *GROUPS)
-PEAK_COLUMNS = ("Bare", "PEFT 128", "LoRA 128", "Switch", "LoKr 4", "Capture", "Left behind", "Bit-equal")
+PEAK_COLUMNS = ("Bare", "PEFT 128", "LoRA 128", "LoKr 4", "Capture", "Switch", "Left behind", "Bit-equal")
 STEP_COLUMNS = ("Bare, ms", "LoRA 32", "PEFT 32")
 BALANCED_SHARE = 0.7
 """Of the blocks, those that stay on the GPU, as with SD.Next's default on a card of 8 GB."""
@@ -50,15 +50,15 @@ def fresh(module: Model) -> Model:
 class Workload:
     """The models, adapters and inputs that all rows share."""
 
-    def __init__(self, bench: Bench, folder: Path) -> None:
-        self.bench, self.folder = bench, folder
+    def __init__(self, bench: Bench, folder: Path, counts: Sequence[int]) -> None:
+        self.bench, self.folder, self.counts = bench, folder, counts
         self.inputs = bench.flux_inputs(4096, 512)
         self.device = self.inputs["timestep"].device
         self._files: dict[tuple[str, int], Path] = {}
         self._templates: dict[tuple[int, bool], Model] = {}
         self._seed = bench.quantized(
             diffusers.FluxTransformer2DModel,
-            num_layers=1,
+            num_layers=2,  # SDNQ leaves one layer of the first in float
             num_single_layers=1,
             num_attention_heads=1 if bench.tiny else 24,
         ).cpu()
@@ -66,14 +66,16 @@ class Workload:
     def whole(self, peft_rank: int = 0, pinned: bool = False) -> Model:
         """On the CPU. Streamed offload pins all weights, which is done here once for all blocks."""
         if (peft_rank, pinned) not in self._templates:
-            template = with_peft(fresh(self._seed), peft_rank, 1) if peft_rank else fresh(self._seed)
+            template = fresh(self._seed)
+            if peft_rank:
+                template = with_peft(template.to(self.device), peft_rank, 1).cpu()
             for parameter in template.parameters() if pinned else ():
                 parameter.data = parameter.data.pin_memory()
             self._templates[peft_rank, pinned] = template
         model = fresh(self._templates[peft_rank, pinned])
-        counts = (2, 3) if self.bench.tiny else (19, 38)
-        for blocks, count in zip((model.transformer_blocks, model.single_transformer_blocks), counts, strict=True):
-            blocks.extend([fresh(blocks[0]) for _ in range(count - 1)])
+        lists = model.transformer_blocks, model.single_transformer_blocks
+        for blocks, count in zip(lists, self.counts, strict=True):
+            blocks.extend([fresh(blocks[-1]) for _ in range(count - len(blocks))])
         return model
 
     def request(self, family: str, size: int) -> dict[Path, float]:
@@ -100,6 +102,12 @@ class Workload:
 
     def step(self, model: Model) -> torch.Tensor:
         return model(**self.inputs).sample.cpu()
+
+    def seconds(self, model: Model) -> float:
+        """Of one step, whose result's copy to the host waits for the GPU."""
+        started = time.perf_counter()
+        self.step(model)
+        return time.perf_counter() - started
 
     @cached_property
     def without_offload(self) -> list[torch.Tensor]:
@@ -144,7 +152,7 @@ def put_away(model: Model, mode: str) -> None:
 
 
 def peaks(work: Workload, mode: str) -> Iterator[str]:
-    """The bare model's peak, then what each variant adds to it."""
+    """The bare model's peak, what each variant adds to it, and what a switch adds to the model at rest."""
     expected, outputs = work.without_offload, []
     steps = 2 if mode.startswith("streamed") else 1  # prefetching starts with the second
 
@@ -159,6 +167,7 @@ def peaks(work: Workload, mode: str) -> Iterator[str]:
     graft = loragraft.attach(model, loragraft.Settings(data_dir=tempfile.mkdtemp(dir=work.folder)))
     capture = peak_of(partial(run, model))
     graft.settings = loragraft.Settings(capture=False)
+    at_rest = allocated()
     graft.apply(work.request("lora", 128))
     lora = peak_of(partial(run, model))
     switch = peak_of(partial(graft.apply, work.request("lokr", 4)))
@@ -168,7 +177,8 @@ def peaks(work: Workload, mode: str) -> Iterator[str]:
     graft.detach()
     left = with_adapter - allocated()
     yield f"{(bare - before) / 1e6:,.0f}"
-    yield from (f"{(peak - bare) / 1e6:+,.0f}" for peak in (peft, lora, switch, lokr, capture))
+    yield from (f"{(peak - bare) / 1e6:+,.0f}" for peak in (peft, lora, lokr, capture))
+    yield f"{(switch - at_rest) / 1e6:,.0f}"
     yield f"{left / 1e6:.1f}"
     yield "yes" if all(map(torch.equal, outputs[-2:], expected)) else "NO"
 
@@ -178,7 +188,7 @@ def steps(work: Workload, mode: str, rounds: int) -> Iterator[str]:
     models = [work.offloaded(mode), work.offloaded(mode), work.offloaded(mode, peft_rank=32)]
     loragraft.attach(models[1], loragraft.Settings(capture=False)).apply(work.request("lora", 32))
     warm_up = 2 if mode.startswith("streamed") else 1
-    times = [[timed(partial(work.step, model)) for model in models] for _ in range(warm_up + rounds)]
+    times = [[work.seconds(model) for model in models] for _ in range(warm_up + rounds)]
     bare, *others = (median(column) for column in zip(*times[warm_up:], strict=True))
     yield f"{bare * 1e3:,.0f}"
     yield from (f"{other / bare - 1:+.0%}" for other in others)
@@ -189,6 +199,7 @@ def main() -> None:
     parser.add_argument("table", choices=("peaks", "steps"))
     parser.add_argument("modes", nargs="*", help=", ".join(MODES))
     parser.add_argument("--rounds", type=int, default=3, help="timed steps of each variant")
+    parser.add_argument("--blocks", type=int, nargs=2, default=(19, 38), help="double and single blocks")
     parser.add_argument("--tiny", action="store_true", help="a toy model, to try the benchmark itself on any machine")
     args = parser.parse_args()
     if unknown := set(args.modes) - set(MODES):
@@ -198,7 +209,7 @@ def main() -> None:
     print("| Offload | " + " | ".join(columns) + " |\n|---" + "|---" * len(columns) + "|", flush=True)
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, torch.no_grad():
-        work = Workload(Bench("cuda" if torch.cuda.is_available() else "cpu", args.tiny), Path(folder))
+        work = Workload(Bench("cuda" if torch.cuda.is_available() else "cpu", args.tiny), Path(folder), args.blocks)
         for mode in args.modes or MODES:
             print(f"| {mode} | " + " | ".join(row(work, mode)) + " |", flush=True)
 

@@ -50,6 +50,9 @@ class Host:
     device: where the model runs, for a program that offloads in a way of its own. With None, each layer tells.
     """
 
+    budgets_factors = False
+    """True if the program makes room for the factors, so that the library need not ask how much memory is free."""
+
     def __init__(self, components: Mapping[str, nn.Module], device: torch.device | None = None) -> None:
         self.device = device
         self._remember(components)

@@ -152,6 +152,14 @@ def test_what_does_not_fit_stays_on_the_host_with_a_warning(files, expected, loa
     assert caplog.text.count("stay in RAM") == 1
 
 
+def test_a_host_that_makes_room_is_trusted(files, loads, monkeypatch):
+    monkeypatch.setattr(residency, "free_bytes", lambda device: 0)
+    monkeypatch.setattr(Host, "budgets_factors", True)
+    model = tiny_flux(None)
+    report = loragraft.attach(model, QUIET).apply({files["lora"]: 1.0})
+    assert (loads.alive, report.warnings) == (len(report.layers), [])
+
+
 def test_a_host_says_which_layers_are_resident_and_hears_what_we_need(files, expected, loads):
     model, heard = tiny_flux(None), []
     resident = set(model.transformer_blocks[0].modules())

@@ -24,7 +24,7 @@ class MountedRequest:
     def __init__(self, plan: RequestPlan, strengths: Sequence[float] = (), host: Host | None = None) -> None:
         self.plan, self._host = plan, host
         self.strengths = Strengths()
-        self.residency = Residency()
+        self.residency = Residency(budgeted=host is not None and host.budgets_factors)
         stacks, widened = [], []
         for each in plan.layers:
             indices = [stacked.strength_index for stacked in each.stack]

@@ -54,7 +54,8 @@ class HostStack:
     def copied(self) -> list[Tensor]:
         """Its buffers on the device, copied on the current stream."""
         queued = self._device.type == "cuda"  # where a copy from pageable memory is safe without waiting for it
-        return [buffer.to(self._device, non_blocking=queued).to(dtype) for buffer, dtype in self._buffers]
+        copies = [(buffer.to(self._device, non_blocking=queued), dtype) for buffer, dtype in self._buffers]
+        return [copy if copy.dtype == dtype else copy.to(dtype) for copy, dtype in copies]
 
     def tensors(self, buffers: Sequence[Tensor]) -> list[Tensor]:
         """The stack's tensors, in their order, as views of what `copied` gave."""
@@ -66,4 +67,6 @@ class HostStack:
 
 
 def _viewed(buffer: Tensor, view: _StorageView) -> Tensor:
+    if buffer.ndim > 1:  # one of the adapter's own tensors, and not a whole storage
+        return buffer
     return buffer.as_strided(view.shape, view.strides, buffer.storage_offset() + view.offset)

@@ -58,12 +58,12 @@ class Placement:
             return not hook.group.low_cpu_mem_usage
         return getattr(offload.nunchaku_manager(self.lineage[-1]), "use_pin_memory", False)
 
-    def watch(self, device: torch.device, on_leave: Callable[[], None]) -> WeightWatch:
+    def watch(self, device: torch.device, on_leave: Callable[[], None]) -> DepartureWatch:
         """`on_leave` is a bound method. Keep the result for as long as it is to be called."""
-        return WeightWatch(self._references[0], device, on_leave)
+        return DepartureWatch(self._references[0], device, on_leave)
 
 
-class WeightWatch:
+class DepartureWatch:
     """Calls a method, once, when a module's weight leaves a device. It keeps neither the method's owner nor the module.
 
     The call comes from within the offloader's own work, so it must leave the module alone.
@@ -82,11 +82,11 @@ class WeightWatch:
         if storage is None or storage.device != self._device:
             return False
         this = weakref.ref(self)  # a cycle would keep a dropped watch calling until the next collection
-        self._storage = weakref.ref(storage, lambda _: WeightWatch._on_freed(this()))
+        self._storage = weakref.ref(storage, lambda _: DepartureWatch._on_freed(this()))
         return True
 
     @staticmethod
-    def _on_freed(watch: WeightWatch | None) -> None:
+    def _on_freed(watch: DepartureWatch | None) -> None:
         """A cast frees the storage too, as fp8 casting does on every call, but leaves the weight on the device."""
         if watch is None or watch._follow():
             return

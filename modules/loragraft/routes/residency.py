@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import sys
 import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -27,9 +28,12 @@ class Residency:
     """The loaders of a mounted request, with the device memory that they may keep, and their prefetching.
 
     It holds them weakly, since each refers back to it. `warnings` says what did not fit.
+
+    budgeted: the host has made room for the stacks, so they stay unless an allocation fails.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, budgeted: bool = False) -> None:
+        self._budgeted = budgeted
         self.warnings: list[str] = []
         self._loaders: list[weakref.ref[StackLoader]] = []
         self._room: dict[torch.device, int] = {}
@@ -55,7 +59,7 @@ class Residency:
         """Whether so many more bytes may stay on the device. Asking the driver is slow, so it is asked once."""
         if device not in self._room:
             free, spare = free_bytes(device), OFFLOADED_SPARE_BYTES if offloaded else SPARE_BYTES
-            self._room[device] = max(free - spare, int(free * SMALL_SHARE))
+            self._room[device] = sys.maxsize if self._budgeted else max(free - spare, int(free * SMALL_SHARE))
         if size > self._room[device]:
             self.note_lack_of_room(device)
             return False
@@ -75,18 +79,37 @@ class Residency:
         """Weights have left the device. What is free there is asked again when some come back."""
         self._room.pop(device, None)
 
+    def add_to_group(self, loader: StackLoader, group: Any) -> None:
+        """Have the loader's stack prefetched with the weights of this group of diffusers'."""
+        self._groups.setdefault(group, weakref.WeakSet()).add(loader)
+
     def prefetch_after(self, loader: StackLoader, hook: Any) -> None:
         """A layer under diffusers' `hook` runs. The next group's weights are on their way: send its stacks too."""
-        self._groups.setdefault(hook.group, weakref.WeakSet()).add(loader)
         if self._running_group == id(hook.group):
             return
         self._running_group = id(hook.group)
         following = hook.next_group
-        if following is None or following.stream is None:
+        if following is None or following.stream is None or following not in self._groups:
             return
-        with torch.get_device_module(loader.device).stream(following.stream):
-            for other in self._groups.get(following, ()):
-                other.prefetch()
+        backend = torch.get_device_module(loader.device)
+        if not following.record_stream:
+            # fp8 casting has just freed a weight of that stream's, which its kernel may not have read yet.
+            following.stream.wait_stream(backend.current_stream(loader.device))
+        with backend.stream(following.stream):
+            prefetch(list(self._groups[following]))
 
     def _living(self) -> Sequence[StackLoader]:
         return [loader for reference in self._loaders if (loader := reference()) is not None]
+
+
+def prefetch(loaders: Sequence[StackLoader]) -> None:
+    """Start the copies for these loaders' next calls on the current stream: the one that brings their weights."""
+    if not loaders or loaders[0].device.type == "cpu":
+        return
+    backend = torch.get_device_module(loaders[0].device)
+    arrival = backend.Event()
+    try:
+        for loader in loaders:
+            loader.start_copy(arrival)
+    finally:
+        arrival.record(backend.current_stream(loaders[0].device))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from copy import copy, deepcopy
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 from loragraft.deltas import Delta, LowRank, Term
 from loragraft.routes.graph_fetch import StackFetcher
 from loragraft.routes.host_stack import HostStack
-from loragraft.routes.placement import Placement, WeightWatch
+from loragraft.routes.placement import DepartureWatch, Placement
 from loragraft.routes.residency import Residency
 from loragraft.routes.strengths import Strengths
 from loragraft.solver.precision import no_autocast
@@ -59,7 +59,7 @@ class DeviceStack:
 
     def map(self, change: Callable[[Tensor], Tensor]) -> DeviceStack:
         """This stack with every tensor replaced, those in a subclass's fields too."""
-        return replace(self, **{field.name: _mapped(getattr(self, field.name), change) for field in fields(self)})
+        return type(self)(**{name: _mapped(value, change) for name, value in vars(self).items()})
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -92,11 +92,9 @@ class DeviceStack:
 def _mapped(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
     if isinstance(value, Tensor):
         return change(value)
-    if isinstance(value, Term):
-        return value.map(change)
     if type(value) is tuple:
         return tuple(_mapped(each, change) for each in value)
-    return value
+    return value.map(change) if isinstance(value, Term) else value
 
 
 class Residence(NamedTuple):
@@ -185,7 +183,7 @@ class StackLoader:
         self._kept: DeviceStack | None = None
         self._on_host: HostStack | None = None
         self._prefetched: tuple[list[Tensor], torch.Event] | None = None
-        self._watch: WeightWatch | None = None
+        self._watch: DepartureWatch | None = None
         self._fetcher: StackFetcher | None = None
         if stack.residence is None:
             self._kept = self._loaded()
@@ -215,12 +213,12 @@ class StackLoader:
     def release(self) -> None:
         self._kept = self._prefetched = self._watch = None
 
-    def prefetch(self) -> None:
-        """Start the next call's copy on the current stream, which is the one that is bringing the layer's weights."""
+    def start_copy(self, arrival: torch.Event) -> None:
+        """Copy the stack over for the next call, which will wait for `arrival`."""
         residence = self._stack.residence
-        if residence is None or self._on_host is None or self._prefetched is not None or self.device.type == "cpu":
+        if residence is None or self._on_host is None or self._prefetched is not None:
             return
-        self._prefetched = self._on_host.copied(), _current_stream(self.device).record_event()
+        self._prefetched = self._on_host.copied(), arrival
         self._watch = residence.layer.watch(self.device, self.release)  # a step cache may skip the call
 
     def __deepcopy__(self, memo: dict[int, Any]) -> StackLoader:
@@ -238,7 +236,7 @@ class StackLoader:
         residence = self._stack.residence
         if residence is None:
             self._kept = self._loaded()
-        elif not self._try_to_keep():
+        elif self._prefetched is not None or not self._try_to_keep():
             return self._copy_for_call(residence)
         assert self._kept is not None
         return self._kept
@@ -272,6 +270,8 @@ class StackLoader:
         hook = residence.layer.prefetching_hook()
         if hook is not None:
             residence.request.prefetch_after(self, hook)
+            if self._prefetched is None:
+                residence.request.add_to_group(self, hook.group)
         if self._on_host is None:
             loaded = self._stack.load(self.device, self.dtype)
             prepared = self._prepared(loaded)
@@ -283,7 +283,7 @@ class StackLoader:
         else:
             buffers, arrival = self._prefetched
             self.release()
-            stream = _current_stream(self.device)
+            stream = torch.get_device_module(self.device).current_stream(self.device)
             stream.wait_event(arrival)
             for buffer in buffers:
                 buffer.record_stream(stream)  # or the next prefetch could write over it while it is being read
@@ -298,7 +298,3 @@ class StackLoader:
             return loaded
         with torch.inference_mode(False), no_autocast():  # a load within a forward must give the bits of one outside
             return self._prepare(loaded)
-
-
-def _current_stream(device: torch.device) -> torch.Stream:
-    return torch.get_device_module(device).current_stream(device)

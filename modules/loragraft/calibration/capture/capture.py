@@ -26,7 +26,7 @@ from loragraft.calibration.capture.inputs import (
 from loragraft.calibration.capture.replay import ReplayedLayers
 from loragraft.calibration.capture.schedule import HookScheduler
 from loragraft.calibration.statistics import Statistic, layer_key
-from loragraft.routes.placement import Placement, WeightWatch
+from loragraft.routes.placement import DepartureWatch, Placement
 from loragraft.solver.precision import no_autocast
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ class Capture:
         self._shared_tensors = SharedTensorFinder()
         self._accumulator = Accumulator(sketched)
         self._placements: dict[LayerInput, Placement] = {}  # of the denoisers' layers, until their first call
-        self._watches: dict[torch.device, WeightWatch] = {}
+        self._watches: dict[torch.device, DepartureWatch] = {}
         self._undo = ExitStack()
         self._lock = threading.RLock()
         self._warned = False

@@ -41,6 +41,8 @@ class ComfyHost(Host):
     It keeps no patcher, since that would keep the model alive. All clones of one patcher share the backups.
     """
 
+    budgets_factors = True
+
     def __init__(self, *patchers: Any) -> None:
         roots = {name: root for patcher in patchers for name, root in component_modules(patcher).items()}
         super().__init__(roots, patchers[0].load_device)

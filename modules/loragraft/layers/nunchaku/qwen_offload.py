@@ -23,6 +23,7 @@ from loragraft.routes.branch import LinearBranch
 from loragraft.routes.intercept import Interceptor, Stage, intercept, interceptors, release
 from loragraft.routes.layer import Layer, Location
 from loragraft.routes.offload import nunchaku_manager
+from loragraft.routes.residency import prefetch
 
 
 def qwen_offload_layers(root: nn.Module, top: Location, layers: list[Layer]) -> Sequence[Layer]:
@@ -67,10 +68,8 @@ def _load_block(manager: Any, index: int, *args: Any, **kwargs: Any) -> None:
 
 def _prefetch_branches(block: nn.Module) -> None:
     """The manager loads a block while the one before it runs, with its own stream as the current one."""
-    for module in block.modules():
-        for interceptor in interceptors(module):
-            if isinstance(interceptor, LinearBranch):
-                interceptor.loader.prefetch()
+    found = [interceptor for module in block.modules() for interceptor in interceptors(module)]
+    prefetch([interceptor.loader for interceptor in found if isinstance(interceptor, LinearBranch)])
 
 
 def _get_block(manager: Any, index: int | None = None) -> Callable[..., Any]:
