@@ -69,7 +69,7 @@ class Graft:
         self._settings = settings
         self._lock = threading.RLock()
         self._cache = AdapterCache()
-        self._mounted = MountedRequest(RequestPlan(), host=host)
+        self._mounted = MountedRequest(RequestPlan(), host)
         self._watch = RunWatch()
         self._sharing: list[str] = []
         self._detached = False
@@ -215,7 +215,7 @@ class Graft:
     def _mount(self, prepared: PreparedRequest) -> Report:
         """If its plan is on already, only strengths change. A strength that reaches or leaves 0 makes a new plan."""
         plan, mounted = prepared.plan, self._mounted
-        new = mounted if plan is mounted.plan else MountedRequest(plan, prepared.strengths, self._host)
+        new = mounted if plan is mounted.plan else MountedRequest(plan, self._host, prepared.strengths)
         report = prepared.report()
         if prepared.warnings and plan.adapters != mounted.plan.adapters:
             log.warning("%s", "; ".join(prepared.warnings))
@@ -240,6 +240,7 @@ class Graft:
         old_watch = self._watch
         watch = old_watch if new is old else RunWatch(new.plan.layers)
         try:
+            self._host.reserve(new.needs)
             if new is not old:
                 old_watch.announce_compiled()
                 old_watch.remove()
@@ -256,10 +257,11 @@ class Graft:
             else:
                 old.set_strengths(old_strengths)
             self._mounted, self.request, self._watch = old, old_entries, old_watch
+            self._host.reserve(old.needs)
             raise
 
     def _remove_adapters(self) -> None:
-        self._swap(MountedRequest(RequestPlan(), host=self._host), (), ())
+        self._swap(MountedRequest(RequestPlan(), self._host), (), ())
         self._cache = AdapterCache()
 
     def _warnings(self, entry: RequestedAdapter, prepared: PreparedAdapter, plan: RequestPlan) -> list[str]:

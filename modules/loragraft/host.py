@@ -103,7 +103,7 @@ class Host:
     def reserve(self, needs: Mapping[str, int]) -> None:
         """For a program that budgets the device's memory: the bytes that a request's factors add to each component.
 
-        It is called whenever another request is mounted, after the last one's are released and before any is loaded.
+        It is called before each request is mounted, also if it is the same again, and replaces the earlier needs.
         """
 
     def compute_dtype(self, component: str) -> torch.dtype | None:

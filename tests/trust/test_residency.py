@@ -169,14 +169,14 @@ def test_a_host_says_which_layers_are_resident_and_hears_what_we_need(files, exp
             return module in resident
 
         def reserve(self, needs):
-            heard.append((needs, loads.alive))
+            heard.append(needs)
 
     graft = ShellGraft(Budgeting({"transformer": model}, CPU), QUIET)
     report = graft.apply({files["lora"]: 1.0})
     assert torch.equal(run_flux(model), expected)
     assert loads.alive == sum(layer.name.startswith("transformer_blocks.0.") for layer in report.layers)
     graft.detach()
-    assert heard == [({"transformer": sum(layer.bytes for layer in report.layers)}, 0), ({}, 0)]
+    assert heard == [{"transformer": sum(layer.bytes for layer in report.layers)}, {}]
 
 
 def test_the_hosts_copy_keeps_a_packed_stacks_views_and_shares_a_loras_memory(files, monkeypatch):

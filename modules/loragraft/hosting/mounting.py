@@ -21,10 +21,11 @@ class MountedRequest:
     Making one changes nothing and loads nothing. Its tensors stay on the host, so it can always be put back.
     """
 
-    def __init__(self, plan: RequestPlan, strengths: Sequence[float] = (), host: Host | None = None) -> None:
-        self.plan, self._host = plan, host
+    def __init__(self, plan: RequestPlan, host: Host, strengths: Sequence[float] = ()) -> None:
+        self.plan = plan
+        self.needs = device_bytes(plan)
         self.strengths = Strengths()
-        self.residency = Residency(budgeted=host is not None and host.budgets_factors)
+        self.residency = Residency(budgeted=host.budgets_factors)
         stacks, widened = [], []
         for each in plan.layers:
             indices = [stacked.strength_index for stacked in each.stack]
@@ -43,8 +44,6 @@ class MountedRequest:
     def replace(self, old: MountedRequest) -> None:
         """Take `old` off and put this on. It is safe in any state: `old.replace(self)` undoes it even halfway."""
         old.residency.release()  # first, so that the device never holds both requests
-        if self._host is not None:
-            self._host.reserve(device_bytes(self.plan))
         taken_over = {mount.place for mount in self.mounts} - {None}
         for mount in reversed(old.mounts):
             if mount.place not in taken_over:

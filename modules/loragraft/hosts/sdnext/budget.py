@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -12,6 +13,8 @@ if TYPE_CHECKING:
 
 STEP_BYTES = 256 << 20
 """The budget changes by whole steps, since each change makes the WebUI work out every component's split again."""
+_reserved: weakref.WeakKeyDictionary[object, Mapping[str, int]] = weakref.WeakKeyDictionary()
+"""By offload hook. The WebUI makes a new one, with its own budget, whenever an offload setting changes."""
 
 
 def reserve(components: Mapping[str, nn.Module], needs: Mapping[str, int]) -> None:
@@ -21,7 +24,7 @@ def reserve(components: Mapping[str, nn.Module], needs: Mapping[str, int]) -> No
     component returns to the GPU. With no needs, the budget is the WebUI's own again.
     """
     hook = sd_offload.offload_hook_instance
-    if hook is None:
+    if hook is None or _reserved.get(hook) == needs:
         return
     whole = int(shared.gpu_memory * hook.max_watermark * 2**30)
     excess = 0.0
@@ -30,3 +33,4 @@ def reserve(components: Mapping[str, nn.Module], needs: Mapping[str, int]) -> No
         if weights + needs[name] > whole:
             excess = max(excess, whole * needs[name] / (weights + needs[name]))
     hook.gpu = max(0, whole - round(excess / STEP_BYTES) * STEP_BYTES)
+    _reserved[hook] = needs
