@@ -6,6 +6,6 @@ It installs nothing: all that loragraft needs is part of the WebUI, whose versio
 import sys
 from importlib.util import find_spec
 
-missing = [package for package in ("torch", "safetensors", "numpy") if find_spec(package) is None]
+missing = [package for package in ("torch", "safetensors", "numpy", "psutil") if find_spec(package) is None]
 if missing:
     sys.exit(f"loragraft needs {', '.join(missing)}, which the WebUI's own installer provides: run that first.")

@@ -20,6 +20,7 @@ from loragraft.host import Host, is_text_encoder
 from loragraft.hosting.mounting import MountedRequest
 from loragraft.hosting.plan import RequestPlan, plan_request
 from loragraft.hosting.prepare import AdapterCache, PreparedAdapter, compresses_as_released, prepare_from_header
+from loragraft.hosting.ram import return_freed_memory
 from loragraft.hosting.reach import RunWatch
 from loragraft.hosting.request import RequestedAdapter, parse, unmatched
 from loragraft.hosting.sharing import Neighbour, discover_base, sharing_warnings
@@ -263,6 +264,7 @@ class Graft:
     def _remove_adapters(self) -> None:
         self._swap(MountedRequest(RequestPlan(), self._host), (), ())
         self._cache = AdapterCache()
+        return_freed_memory()
 
     def _warnings(self, entry: RequestedAdapter, prepared: PreparedAdapter, plan: RequestPlan) -> list[str]:
         warnings = list(prepared.warnings)

@@ -243,6 +243,16 @@ def test_out_of_memory_halves_the_batch_and_then_goes_one_by_one(fits, tried, ba
     assert sizes == tried
 
 
+def test_batches_shrink_to_what_is_free_without_waiting_for_an_error(batched, monkeypatch):
+    asked, sizes, real = problem("lokr"), [], batched_solver.solve_batch
+    monkeypatch.setattr(batched_solver, "solve_batch", lambda each, size: sizes.append(size) or real(each, size))
+    for free in (10**9, 10**6, 10**4):
+        monkeypatch.setattr(driver, "free_bytes", lambda device, free=free: free)
+        lost, least = losses(asked, solve([asked])[0])
+        assert lost <= 1.02 * least
+    assert len(sizes) == 2 and sizes[0] == 4 > sizes[1]
+
+
 def test_out_of_memory_on_one_layer_moves_it_to_the_cpu(monkeypatch):
     devices, real = [], single.solve_one
 
@@ -253,6 +263,7 @@ def test_out_of_memory_on_one_layer_moves_it_to_the_cpu(monkeypatch):
         return real(asked)
 
     monkeypatch.setattr(single, "solve_one", cramped)
+    monkeypatch.setattr(driver, "free_bytes", lambda device: 2 * driver.WORKSPACE)
     assert same(driver._solve_alone(problem("lokr", device="cuda")), real(problem("lokr")))
     assert devices == ["cuda", "cpu"]
 

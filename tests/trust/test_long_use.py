@@ -101,6 +101,11 @@ def test_any_sequence_equals_a_fresh_model_given_the_last_good_request(tmp_path)
 
     quick = {"derandomize": True, "database": None, "deadline": None, "suppress_health_check": list(HealthCheck)}
     run_state_machine_as_test(Life, settings=settings(max_examples=12, stateful_step_count=25, **quick))
+    life = Life()  # what the random walk may miss
+    life.change_settings({"mode": "svd", "route": "fold", "rank": 4}, False)
+    for request in ({"lokr-whole": 1.0}, {"locon": 1.0, "norm": 1.0}):
+        life.calibrate(1, request)
+        life.stands()
     assert {("fold", True, None), ("branch", True, None), ("fold", False, "covariance")} <= seen
 
 
@@ -133,15 +138,16 @@ def test_a_thousand_switches_hold_no_more_than_the_first_hundred(tmp_path, monke
     assert held[1][2] < held[0][2] + 450  # half an object per switch
 
 
-def test_the_cache_stays_within_its_bound(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("ram", "cached"), [(1_000_000, 0), (2_000_000, 1), (6_000_000, 4)])
+def test_the_cache_follows_the_free_memory(tmp_path, monkeypatch, ram, cached):
     model = tiny_flux()
     graft, before = loragraft.attach(model, Settings(capture=False)), tensor_bytes("cpu")
-    monkeypatch.setattr(prepare, "MAX_CACHED_BYTES", 1_000_000)
-    for index in range(8):
+    monkeypatch.setattr(prepare, "available_bytes", lambda: ram - (tensor_bytes("cpu") - before))
+    for index in range(5):
         write_lora(path := tmp_path / f"{index}.safetensors", model, linears(model, "attn"), rank=16)
         size = graft.apply({path: 1.0}).adapters[0].bytes
     graft.apply({})
-    assert size <= tensor_bytes("cpu") - before <= prepare.MAX_CACHED_BYTES < 4 * size
+    assert (tensor_bytes("cpu") - before) // size == cached == ram // 4 // size
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -22,13 +22,15 @@ from loragraft.hosting import widening
 from loragraft.hosting.compression import Compressed, CompressionJob, compress
 from loragraft.hosting.origin import origin_warnings
 from loragraft.hosting.planner import FileBudget, Planner, is_full, meta_factors
+from loragraft.hosting.ram import available_bytes, return_freed_memory
 from loragraft.hosting.request import Name, RequestedAdapter
 from loragraft.layers.discovery import LayerSite, Model
 from loragraft.report import FileOutcome, Progress
 from loragraft.routes.layer import Layer, Part
 from loragraft.settings import Settings
 
-MAX_CACHED_BYTES = 4 << 30
+CACHE_SHARE = 0.25
+"""Of the RAM that would be free without them, what adapters that are not in use may take."""
 MAX_CACHED_ADAPTERS = 32
 
 
@@ -146,12 +148,18 @@ class AdapterCache:
         return adapter
 
     def _trim(self, in_use: Collection[PreparedAdapter]) -> None:
-        idle = [(key, adapter) for key, (_, adapter) in self._entries.items() if adapter not in in_use]
-        total = 0
-        for count, (key, adapter) in enumerate(reversed(idle), 1):
-            total += adapter.nbytes
-            if total > MAX_CACHED_BYTES or count > MAX_CACHED_ADAPTERS:
+        idle = [(key, adapter.nbytes) for key, (_, adapter) in self._entries.items() if adapter not in in_use]
+        if not idle:
+            return
+        limit = CACHE_SHARE * (available_bytes() + sum(size for _, size in idle))
+        kept, total = 0, 0
+        for key, size in reversed(idle):
+            if kept < MAX_CACHED_ADAPTERS and total + size <= limit:
+                kept, total = kept + 1, total + size
+            else:
                 del self._entries[key]
+        if kept < len(idle):
+            return_freed_memory()
 
 
 def weighting_key(calibration: Calibration | None, settings: Settings) -> tuple[str, str] | None:

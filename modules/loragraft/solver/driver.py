@@ -13,6 +13,7 @@ import torch
 
 from loragraft.deltas import LowRank
 from loragraft.solver import batched, single
+from loragraft.solver.free_memory import free_bytes
 from loragraft.solver.precision import no_autocast, no_tf32
 from loragraft.solver.problem import Problem, Solution
 
@@ -21,7 +22,7 @@ log = logging.getLogger("loragraft")
 Key = TypeVar("Key")
 
 WORKSPACE = 960_000_000
-"""Bytes on a GPU, besides the problems and their solutions. The rest of 1 GB is for the libraries."""
+"""The most bytes on a GPU, besides the problems and their solutions. The rest of 1 GB is for the libraries."""
 WAITING_BYTES = 384 << 20
 """For the terms and weightings that wait for their batch to fill. DoRA's and OFT's terms are dense by then."""
 CPU = torch.device("cpu")
@@ -43,16 +44,19 @@ def solve_stream(
     """Each problem's solution, with the key that came with it, in any order.
 
     A GPU solves a full batch in the time of one problem, so a problem waits for others of its form. The stream is read
-    only until a batch is full, or until more than `waiting_bytes` (by default `WAITING_BYTES`) wait; then the largest
-    batch is solved. A problem that can't be batched, as on a CPU, is solved before the next is read.
+    only until a batch is full, or until more than `waiting_bytes` wait (by default `WAITING_BYTES`, or less where
+    memory is short); then the largest batch is solved. A problem that can't be batched, as on a CPU, is solved before
+    the next is read.
 
     Terms wait where they are, and factors stay where they were solved. A solution depends on its problem alone, not on
     the others or on any random state.
     """
-    limit = WAITING_BYTES if waiting_bytes is None else waiting_bytes
+    limit = waiting_bytes
     waiting: dict[Hashable, _Batch[Key]] = {}
     for key, problem in problems:
         form = _enqueue(waiting, key, _simplified(problem))
+        if limit is None:
+            limit = WAITING_BYTES * _workspace(problem.device) / WORKSPACE
         del problem  # or its dense delta would stay alive while the caller builds the next
         if len(waiting[form].problems) >= waiting[form].capacity:
             yield from _solve_batch(waiting.pop(form))
@@ -67,6 +71,18 @@ def solve(problems: Sequence[Problem]) -> list[Solution]:
     """The solutions, in order, of problems that are all in memory already."""
     solutions = dict(solve_stream(enumerate(problems), waiting_bytes=math.inf))
     return [solutions[index] for index in range(len(problems))]
+
+
+def _workspace(device: torch.device) -> int:
+    """`WORKSPACE`, halved until it leaves room for the waiting problems and the libraries.
+
+    Waiting for an error won't do: Windows' driver raises none, and moves memory to the host, the model's included.
+    Coarse steps keep a batch's size, and so its bits, from following every change in what is free.
+    """
+    size, free = WORKSPACE, free_bytes(device)
+    while size and 1.5 * size > free:
+        size //= 2
+    return size
 
 
 def _simplified(problem: Problem) -> Problem:
@@ -87,7 +103,7 @@ def _enqueue(waiting: dict[Hashable, _Batch[Key]], key: Key, problem: Problem) -
     can_batch = _has_bfloat16(problem.device) and batched.accepts(problem)
     form = batched.signature(problem) if can_batch else None
     if form not in waiting:
-        waiting[form] = _Batch(batched.batch_size(problem, WORKSPACE) if can_batch else 0)
+        waiting[form] = _Batch(batched.batch_size(problem, _workspace(problem.device)) if can_batch else 0)
     batch = waiting[form]
     batch.keys.append(key)
     batch.problems.append(problem)
@@ -122,7 +138,7 @@ def _solve_alone(problem: Problem) -> Solution:
     """Accelerators other than CUDA and ROCm often lack float64, so their problems go to the CPU too."""
     if not problem.max_rank:
         return Solution(_rank_zero(problem), 1.0, True)
-    if problem.device.type == "cuda" and single.workspace(problem) <= WORKSPACE:
+    if problem.device.type == "cuda" and single.workspace(problem) <= _workspace(problem.device):
         try:
             return single.solve_one(problem)
         except torch.OutOfMemoryError:
