@@ -52,11 +52,17 @@ class Axis:
     """One side of a Framed term: it maps `inner` positions to outer ones, outer[i] = gain[i] · inner[index[i]].
 
     A position that stands for nothing has gain 0, so any run of operations stays one Axis.
+    window: the outer positions that hold the inner ones, if it does nothing but place them in one run.
     """
 
     inner: int
     index: Index = None
     gain: Tensor | None = None
+    window: slice | None = None
+
+    @property
+    def is_identity(self) -> bool:
+        return self.index is None and self.gain is None
 
     @property
     def size(self) -> int:
@@ -90,7 +96,9 @@ class Axis:
         if index is None:
             return self
         gains = torch.ones(self.size) if self.gain is None else self.gain
-        return Axis(self.inner, put(positions(self.index, self.inner), index, 0, size), put(gains, index, 0, size))
+        window = index if isinstance(index, slice) and self.is_identity else None
+        inner_positions = put(positions(self.index, self.inner), index, 0, size)
+        return Axis(self.inner, inner_positions, put(gains, index, 0, size), window)
 
     def gained(self, gains: Tensor | None) -> Axis:
         if gains is None:
@@ -99,4 +107,4 @@ class Axis:
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Axis:
         index = change(self.index) if isinstance(self.index, Tensor) else self.index
-        return Axis(self.inner, index, None if self.gain is None else change(self.gain))
+        return Axis(self.inner, index, None if self.gain is None else change(self.gain), self.window)

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from loragraft.layers.subclasses import class_names
+from loragraft.layers.weight_decoders import StoredWeightDecoder
 from loragraft.routes.base import Route
-from loragraft.routes.branch import Branch
+from loragraft.routes.in_place import WeightDecoder
 from loragraft.routes.layer import COMPUTE_DTYPES, Layer, Location
 from loragraft.routes.override import Override, with_parameters
 
@@ -71,8 +72,13 @@ class PlainLayer(Layer):
         # A subclass with its own forward may pad, scale or shift: only its weight can be trusted.
         is_stock = type(self.module).forward in STOCK_FORWARDS or self._acts_as_linear
         if is_stock and self._caller_levels == [0]:
-            return (Branch(),)
+            return self.torch_routes()
         return (Override("weight", "bias" if "bias" in self.module._parameters else None),)
+
+    def weight_decoder(self) -> WeightDecoder | None:
+        """Not for a float layer's own forward, which may compute in another dtype or fetch its weight."""
+        is_known = type(self.module).forward in STOCK_FORWARDS or (self.quantized and self._acts_as_linear)
+        return StoredWeightDecoder() if is_known else None
 
     @cached_property
     def _acts_as_linear(self) -> bool:

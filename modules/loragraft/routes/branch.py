@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from loragraft.deltas import Diagonal, LowRank, Relative, Term
+from loragraft.deltas import Diagonal, Framed, Kronecker, LowRank, Relative, Term
 from loragraft.routes.base import Mount, Route
 from loragraft.routes.intercept import Interceptor, InterceptorMount
 from loragraft.routes.stack import DeviceStack, Stack, StackLoader
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 PASS_COST = 0.07
 """One more pass over a layer's activations, as a share of its time; measured on FLUX.1-size linears."""
+MIX_SIZE = 16
+"""Tensor cores take no smaller matrix."""
 
 
 class Branch(Route):
@@ -84,12 +86,15 @@ class LinearBranch(Interceptor):
     def add_terms(self, module: Any, x: Tensor, y: Tensor, stack: DeviceStack) -> Tensor:
         if stack.up is not None and stack.down is not None:
             hidden = functional.linear(x, stack.down).mul_(stack.ranks)
-            if y.dtype == hidden.dtype == stack.up.dtype and y.is_contiguous() and not y.requires_grad:
+            if _takes_products(y, hidden, stack.up):
                 y.view(-1, y.shape[-1]).addmm_(hidden.reshape(-1, hidden.shape[-1]), stack.up.T)
             else:
                 y = y.add_(functional.linear(hidden, stack.up))
         for index, term in enumerate(stack.terms):
-            if not isinstance(term, Relative):
+            kronecker, rows = _as_kronecker(term)
+            if kronecker is not None and _takes_products(y, x, kronecker.w1):
+                _add_kronecker(y.view(-1, y.shape[-1])[:, rows], x, kronecker, stack.weights[index])
+            elif not isinstance(term, Relative):
                 y = y.addcmul_(term.product(x), stack.weights[index])
         return y
 
@@ -123,6 +128,43 @@ class LinearBranch(Interceptor):
 
     def channels_first(self, y: Tensor) -> Tensor:
         return y
+
+
+def _takes_products(y: Tensor, x: Tensor, factor: Tensor) -> bool:
+    """Whether a matrix product of these can be summed straight into the output, which saves two passes over it."""
+    return y.dtype == x.dtype == factor.dtype and y.is_contiguous() and not y.requires_grad
+
+
+def _as_kronecker(term: Term) -> tuple[Kronecker | None, slice]:
+    """A Kronecker term whose `w1` doesn't widen the input, and the rows of the layer that it changes."""
+    rows = slice(None)
+    if isinstance(term, Framed) and term.rows.window is not None and term.cols.is_identity:
+        rows = term.rows.window
+        term = term.inner
+    return (term if isinstance(term, Kronecker) and term.w1.shape[0] <= term.w1.shape[1] else None), rows
+
+
+def _add_kronecker(y: Tensor, x: Tensor, term: Kronecker, strength: Tensor) -> None:
+    """y (tokens, out) += x · (w1 ⊗ w2)ᵀ. With `w1` applied first, the large product can go straight into y."""
+    chunks, w2 = x.reshape(len(y), term.w1.shape[1], term.w2.shape[1]), term.w2
+    if isinstance(w2, LowRank):
+        chunks, w2 = functional.linear(chunks, w2.down), w2.up
+    mixed = _mixed(chunks, term.w1 * strength).to(y.dtype)  # autocast may have chosen another dtype
+    blocks = y.unflatten(1, (term.w1.shape[0], len(w2)))
+    if y.is_contiguous():
+        blocks.flatten(0, 1).addmm_(mixed.flatten(0, 1), w2.T)
+    else:
+        blocks.transpose(0, 1).baddbmm_(mixed.transpose(0, 1), w2.T.expand(term.w1.shape[0], -1, -1))
+
+
+def _mixed(chunks: Tensor, w1: Tensor) -> Tensor:
+    """w1 (a, c) times each token's chunks (tokens, c, width). A small `w1` is repeated to take several at once."""
+    tokens, count, width = chunks.shape
+    together, rows = MIX_SIZE // count, len(w1)
+    if together > 1 and tokens > MIX_SIZE and tokens % together == 0:
+        w1 = torch.kron(torch.eye(together, dtype=w1.dtype, device=w1.device), w1)
+        chunks = chunks.reshape(-1, together * count, width)
+    return torch.bmm(w1.expand(len(chunks), -1, -1), chunks).view(tokens, rows, width)
 
 
 class ConvBranch(LinearBranch):

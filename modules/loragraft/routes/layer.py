@@ -18,6 +18,7 @@ from loragraft.deltas import Index
 from loragraft.routes import offload
 from loragraft.routes.base import Mount, Route
 from loragraft.routes.branch import Branch
+from loragraft.routes.in_place import InPlace, WeightDecoder
 
 COMPUTE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -180,7 +181,16 @@ class Layer(ABC):
 
     @property
     def routes(self) -> Sequence[Route]:
-        return (Branch(),)
+        return self.torch_routes()
+
+    def torch_routes(self) -> Sequence[Route]:
+        """Those that need no kernel of ours, for a layer that is really called."""
+        decoder = self.weight_decoder() if InPlace.suits(self) else None
+        return (Branch(),) if decoder is None else (InPlace(decoder), Branch())
+
+    def weight_decoder(self) -> WeightDecoder | None:
+        """For a linear whose forward is to make a dense weight and multiply by it."""
+        return None
 
     @property
     def takes_bias(self) -> bool:
