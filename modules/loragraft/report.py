@@ -24,6 +24,7 @@ class LayerReport:
     rank: of the hosted factors; for a full term, the most that it can have. bytes: its tensors, without padding.
     retained: the share of the change's output energy that is kept; NaN if `inspect` foresees a compression.
     weighting: the statistics that weighted its compression, or None.
+    packed: its factors are in 8 bits, so it has about twice the rank that was set, in the same memory.
     """
 
     adapter: str
@@ -36,6 +37,7 @@ class LayerReport:
     retained: float
     weighting: str | None = None
     strength: float = 1.0
+    packed: bool = False
 
 
 @dataclass(frozen=True)
@@ -142,6 +144,8 @@ def _fidelity(layers: Sequence[LayerReport]) -> str:
     if not compressed:
         return "exact"
     text = f"{len(compressed)} compressed to rank {max(layer.rank for layer in compressed)}"
+    if any(layer.packed for layer in compressed):
+        text += " (8-bit factors, in the memory of half that rank)"
     retained = fmean(layer.retained for layer in compressed)
     if math.isnan(retained):
         return text

@@ -46,6 +46,7 @@ def test_each_step_beats_the_last_on_unseen_inputs_in_the_same_memory(tmp_path):
         ("fold", RANK, "covariance"),
         ("branch", 2 * RANK - 1, "covariance"),
     ]
+    assert [row.packed for row in rows] == [False, False, True]
     assert rows[2].bytes <= 2 * RANK * (WIDTH + 256)
 
 

@@ -28,7 +28,7 @@ SIGNATURES = {
     Graft.detach: "(self)",
 }
 FIELDS = {
-    LayerReport: "adapter component name route exact rank bytes retained weighting strength",
+    LayerReport: "adapter component name route exact rank bytes retained weighting strength packed",
     Skipped: "adapter key reason",
     AdapterReport: "adapter layers exact retained bytes seconds components",
 }

@@ -10,6 +10,7 @@ import torch
 
 from loragraft.calibration import Calibration
 from loragraft.deltas import Delta, Dense, LowRank
+from loragraft.deltas.packed import PackedLowRank
 from loragraft.errors import AdapterError
 from loragraft.hosting.compression import CompressionJob, compress
 from loragraft.hosting.planner import Planner
@@ -174,9 +175,9 @@ def _layer_reports(plans: Sequence[LayerPlan]) -> list[tuple[LayerReport, int]]:
         for each in plan.stack:
             change = each.change
             place = each.adapter, layer.component, change.name, route
-            reports[each.strength_index] = LayerReport(
-                *place, change.exact, change.rank(), change.nbytes(dtype), change.retained, change.weighting
-            )
+            fidelity = change.exact, change.rank(), change.nbytes(dtype), change.retained, change.weighting
+            packed = any(isinstance(term, PackedLowRank) for term in change.delta.terms)
+            reports[each.strength_index] = replace(LayerReport(*place, *fidelity), packed=packed)
     merged: dict[tuple[str, str, str], tuple[LayerReport, int]] = {}
     for index, report in sorted(reports.items()):
         key = report.adapter, report.component, report.name
