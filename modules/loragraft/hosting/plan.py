@@ -175,9 +175,9 @@ def _layer_reports(plans: Sequence[LayerPlan]) -> list[tuple[LayerReport, int]]:
         for each in plan.stack:
             change = each.change
             place = each.adapter, layer.component, change.name, route
-            fidelity = change.exact, change.rank(), change.nbytes(dtype), change.retained, change.weighting
+            row = LayerReport(*place, change.exact, change.rank(), change.nbytes(dtype), change.retained)
             packed = any(isinstance(term, PackedLowRank) for term in change.delta.terms)
-            reports[each.strength_index] = replace(LayerReport(*place, *fidelity), packed=packed)
+            reports[each.strength_index] = replace(row, weighting=change.weighting, packed=packed)
     merged: dict[tuple[str, str, str], tuple[LayerReport, int]] = {}
     for index, report in sorted(reports.items()):
         key = report.adapter, report.component, report.name
