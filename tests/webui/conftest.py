@@ -55,7 +55,8 @@ def write_adapters(folder):
 
 @pytest.fixture(scope="session", params=HOSTS)
 def server(request, tmp_path_factory):
-    pytest.importorskip("gradio")
+    if request.param == "standin":
+        pytest.importorskip("gradio")
     webui = WebUI(tmp_path_factory.mktemp(request.param), real=request.param == "sdnext")
     write_adapters(webui.loras)
     webui.install()

@@ -46,7 +46,7 @@ def sdxl_files(server):
         projection_dim=32, bos_token_id=tokenizer.bos_token_id, eos_token_id=tokenizer.eos_token_id,
     )  # fmt: skip
     unet = diffusers.UNet2DConditionModel(
-        sample_size=8, block_out_channels=(32, 128, 128), cross_attention_dim=64, use_linear_projection=True,
+        sample_size=8, block_out_channels=(32, 128, 128), cross_attention_dim=832, use_linear_projection=True,
         down_block_types=("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
         up_block_types=("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
         addition_embed_type="text_time", addition_time_embed_dim=8, projection_class_embeddings_input_dim=80,
@@ -55,7 +55,9 @@ def sdxl_files(server):
         down_block_types=("DownEncoderBlock2D",) * 4, up_block_types=("UpDecoderBlock2D",) * 4,
         block_out_channels=(8,) * 4, norm_num_groups=4,
     )  # fmt: skip
-    first, second = transformers.CLIPTextModel(clip), transformers.CLIPTextModelWithProjection(clip)
+    first = transformers.CLIPTextModel(clip)
+    wide = transformers.CLIPTextConfig(**clip.to_dict() | {"hidden_size": 800})  # SD.Next pools only above 768
+    second = transformers.CLIPTextModelWithProjection(wide)
     pipeline = diffusers.StableDiffusionXLPipeline(
         vae, first, second, tokenizer, tokenizer, unet, diffusers.EulerDiscreteScheduler(steps_offset=1)
     )
@@ -77,8 +79,7 @@ def other_models(server):
 
 @pytest.fixture
 def sdxl(other_models, sdxl_files):
-    # Without that option, SD.Next takes no pooled embedding from so narrow an encoder.
-    other_models.reload(**CONFIG | {"sd_model_checkpoint": "Diffusers/tiny-sdxl", "te_pooled_embeds": True})
+    other_models.reload(**CONFIG | {"sd_model_checkpoint": "Diffusers/tiny-sdxl"})
     return other_models
 
 
@@ -122,6 +123,17 @@ def test_hidiffusion_reads_an_adapter_once(sdxl):
     reads = sdxl.probe("reads")
     assert sdxl.picture(tags, **request) == first and sdxl.probe("reads") == reads
     assert first != sdxl.picture("<lora:xl:1>", **request)
+
+
+def test_token_merging_reads_an_adapter_once(sdxl):
+    if not sdxl.probe("has_tomesd"):
+        pytest.skip("this SD.Next has not installed tomesd")
+    merging = {"token_merging_method": "ToMe", "tome_ratio": 0.5}
+    logged = len(sdxl.log())
+    first = sdxl.picture("<lora:xl:1>", settings=merging)
+    assert "Applying ToMe" in sdxl.log()[logged:] and first.fields["loragraft"] == "exact"
+    reads = sdxl.probe("reads")
+    assert sdxl.picture("<lora:xl:1>", settings=merging) == first and sdxl.probe("reads") == reads
 
 
 def test_two_experts(other_models):
@@ -172,7 +184,7 @@ def test_nunchakus_classes_on_the_emulation(other_models, version):
     from tests.nunchaku import flavours
 
     webui, source = other_models, flavours.float_model("flux")
-    write_lora(webui.loras / "for_nunchaku.safetensors", source, linears(source, ".attn."), size=0.2)
+    write_lora(webui.loras / "for_nunchaku.safetensors", source, linears(source, ".attn."), size=0.6)
     webui.reload(**CONFIG | {"sdnq_quantize_weights": []})
     webui.probe("load_nunchakus_source_with_the_lora_merged")
     merged = webui.picture()

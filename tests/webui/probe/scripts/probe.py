@@ -2,6 +2,7 @@
 
 import gc
 import hashlib
+import importlib.util
 import os
 import sys
 import weakref
@@ -11,7 +12,7 @@ import gradio as gr
 import torch
 from safetensors.torch import load_file
 
-from modules import call_queue, extra_networks, processing, script_callbacks, shared
+from modules import call_queue, devices, extra_networks, processing, script_callbacks, shared
 
 LINGERING = [
     ("modules.processing_diffusers", "orig_pipeline"),
@@ -28,7 +29,7 @@ latest = {}
 def weights():
     digest = hashlib.sha256()
     for name, tensor in sorted(shared.sd_model.transformer.state_dict().items()):
-        digest.update(name.encode() + tensor.detach().flatten().contiguous().view(torch.uint8).numpy().tobytes())
+        digest.update(name.encode() + tensor.detach().flatten().contiguous().view(torch.uint8).cpu().numpy().tobytes())
     return digest.hexdigest()
 
 
@@ -84,7 +85,7 @@ def swap_denoiser():
     sdnq = sys.modules.get("modules.sdnq") or sys.modules["sdnq"]
     old = shared.sd_model.transformer
     fresh = type(old).from_pretrained(f"{shared.cmd_opts.data_dir}/models/Diffusers/tiny-flux/transformer")
-    shared.sd_model.transformer = sdnq.sdnq_post_load_quant(fresh, weights_dtype="uint4")
+    shared.sd_model.transformer = sdnq.sdnq_post_load_quant(fresh.to(devices.device), weights_dtype="uint4")
 
 
 def compile_denoiser():
@@ -97,7 +98,7 @@ def run_offloaded_on_cpu():
     """SD.Next's sequential offload asks accelerate for `cpu:0`, which no tensor is ever on."""
     for part in shared.sd_model.components.values():
         for module in part.modules() if isinstance(part, torch.nn.Module) else ():
-            if hasattr(module, "_hf_hook"):
+            if hasattr(module, "_hf_hook") and devices.device.type == "cpu":
                 module._hf_hook.execution_device = torch.device("cpu")
 
 
@@ -170,6 +171,10 @@ def hold_queue():
 
 def free_queue():
     call_queue.queue_lock.release()
+
+
+def has_tomesd():
+    return importlib.util.find_spec("tomesd") is not None
 
 
 def interrupted():
