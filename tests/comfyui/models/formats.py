@@ -38,7 +38,8 @@ def quantized(state, format):
         )
         config = json.dumps({"format": name, **stated}).encode()
         result[key.replace(".weight", ".comfy_quant")] = torch.tensor(list(config), dtype=torch.uint8)
-    return {key: tensor.cpu().contiguous() for key, tensor in result.items()}
+    as_bytes = {key: each.view(torch.uint8) for key, each in result.items() if each.dtype == torch.float8_e8m0fnu}
+    return {key: tensor.cpu().contiguous() for key, tensor in (result | as_bytes).items()}
 
 
 def save_gguf(state, format, path):
