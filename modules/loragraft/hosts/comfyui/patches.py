@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from loragraft.deltas import Dense, Term
+from loragraft.errors import AdapterError
 from loragraft.graft import PreparedRequest
 from loragraft.hosting.plan import LayerPlan
 from loragraft.hosts.comfyui.host import ComfyHost
@@ -21,6 +22,8 @@ from loragraft.layers.subclasses import class_names
 
 ROUTE = "patch"
 """What the report calls it."""
+IGNORE_PATCHES = {"NunchakuModelPatcher", "ZImageModelPatcher"}
+"""ComfyUI-nunchaku's patchers. The first applies no patch, and the second none to a norm or a bias."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,7 +94,7 @@ class StackPatch(WeightAdapterBase):
 def split(prepared: PreparedRequest, patcher: Any, is_scheduled: bool) -> tuple[list[LayerPlan], PreparedRequest]:
     """The layers that ComfyUI is to patch, and the request without them, whose report still lists them."""
     plan = prepared.plan
-    applies_patches = "NunchakuModelPatcher" not in class_names(patcher)
+    applies_patches = not class_names(patcher) & IGNORE_PATCHES
     patched = [each for each in plan.layers if applies_patches and _suits_a_patch(each, is_scheduled)]
     if not patched:
         return [], prepared
@@ -116,7 +119,7 @@ def _suits_a_patch(plan: LayerPlan, is_scheduled: bool) -> bool:
 
 def set_patches(patcher: Any, host: ComfyHost, layers: Sequence[LayerPlan], prepared: PreparedRequest) -> None:
     """Replace our patches on a fresh clone by those of the whole chain."""
-    ours = [key for key, patches in patcher.patches.items() if any(map(_is_ours, patches))]
+    ours = [key for key, listed in patcher.patches.items() if any(map(_is_ours, listed))]
     if not ours and not layers:
         return
     for key in ours:
@@ -124,7 +127,12 @@ def set_patches(patcher: Any, host: ComfyHost, layers: Sequence[LayerPlan], prep
         if not patcher.patches[key]:
             del patcher.patches[key]
     upstream = patcher.patches_uuid
-    patcher.add_patches({key: patch for each in layers for key, patch in _patches(each, host, prepared.strengths)})
+    patches = {key: patch for each in layers for key, patch in _patches(each, host, prepared.strengths)}
+    refused = patches.keys() - patcher.add_patches(patches)
+    if refused:
+        raise AdapterError(
+            f"this model's loader takes no patch for {min(refused)}: use its own LoRA node, if it has one"
+        )
     # ComfyUI merges all patches anew when this id changes. Editing a prompt around its tags must not cause that.
     request = [(entry.stamp(), entry.use) for entry in prepared.entries]
     contents = [(each.layer.key, stacked.change.retained) for each in layers for stacked in each.stack]

@@ -102,6 +102,7 @@ class ModelPatcher:
         for key in patches.keys() & known.keys():
             self.patches.setdefault(key, []).append((strength, patches[key], 1.0, None, None))
         self.patches_uuid = uuid.uuid4()
+        return list(patches.keys() & known.keys())
 
     def _holder(self, key):
         path, _, name = key.rpartition(".")
