@@ -1,16 +1,19 @@
 """A step on Nunchaku's real INT4 kernels, with each kind of adapter. It needs a GPU, nunchaku, and 8 GB of disk.
 
-    python -m benchmarks.nunchaku_step [v2] [v1] [capture]
+    python -m benchmarks.nunchaku_step [v2] [v1] [switch] [capture]
 
 Two double and four single blocks of FLUX.1 with random weights, on 4,608 tokens, with an adapter on all their linears.
-A LoKr's values are random too, which is the worst case for a fold. `capture` runs all 57 blocks of FLUX v1.
+A LoKr's values are random too, which is the worst case for a fold. `switch` and `capture` use all 57 blocks
+of FLUX v1. A switch reads a rank-32 LoRA anew, from the system's file cache.
 """
 
 from __future__ import annotations
 
+import os
 import statistics
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -19,7 +22,6 @@ from typing import Any
 import torch
 
 import loragraft
-from benchmarks.nunchaku_switch import seconds
 from tests.nunchaku import compiled
 
 ROUNDS = 5
@@ -32,6 +34,14 @@ CASES = (
     ("lokr", 4, {}),
     ("lokr", 4, {"keep": 0.0}),
 )
+
+
+def seconds(work: Callable[..., object], *arguments: object) -> float:
+    torch.cuda.synchronize()
+    started = time.perf_counter()
+    work(*arguments)
+    torch.cuda.synchronize()
+    return time.perf_counter() - started
 
 
 def median_time(step: Callable[[], object]) -> float:
@@ -84,6 +94,24 @@ def compare(model: Any, step: Callable[[], object], checkpoint: Path) -> None:
     graft.detach()
 
 
+def switch(model: Any, folder: Path) -> None:
+    from nunchaku.lora.flux.compose import compose_lora
+
+    path = compiled.write_adapter(folder / "whole lora.safetensors", "lora", 32, blocks=compiled.WHOLE)
+    graft = loragraft.attach(model, loragraft.Settings(capture=False))
+    graft.apply({path: 1})
+    switches = []
+    for _ in range(3):
+        os.utime(path)  # so that it counts as another file
+        switches.append(seconds(graft.apply, {path: 1}))
+    strength, removal = seconds(graft.apply, {path: 0.5}), seconds(graft.apply, {})
+    graft.detach()
+    print(f"  switch {statistics.median(switches):.2f} s, change of strength {strength:.3f}, removal {removal:.2f}")
+    own = [seconds(lambda: model.update_lora_params(compose_lora([(str(path), 1.0)]))) for _ in range(2)]
+    print(f"    nunchaku's own loader, as SD.Next calls it: {min(own):.2f} s", flush=True)
+    model.reset_lora()
+
+
 def capture(model: Any, checkpoint: Path) -> None:
     """Of a capture's 48 steps, the first and about every sixth are replayed."""
     step = partial(model, **compiled.inputs())
@@ -109,16 +137,18 @@ def main(parts: list[str]) -> None:
             checkpoint = compiled.write_checkpoint(Path(folder, "small.safetensors"), compiled.LIVE)
             model = compiled.load_v2(checkpoint)
             compare(model, partial(model, **compiled.inputs()), checkpoint)
-        if {"v1", "capture"} & set(parts):
+        if {"v1", "switch", "capture"} & set(parts):
             print("FLUX v1")
             checkpoint = compiled.write_checkpoint(Path(folder, "whole.safetensors"), compiled.WHOLE)
             model = compiled.load_v1(checkpoint)
             if "v1" in parts:
                 compare(model, first_blocks(model), checkpoint)
+            if "switch" in parts:
+                switch(model, Path(folder))
             if "capture" in parts:
                 capture(model, checkpoint)
 
 
 if __name__ == "__main__":
     with torch.no_grad():
-        main(sys.argv[1:] or ["v2", "v1", "capture"])
+        main(sys.argv[1:] or ["v2", "v1", "switch", "capture"])

@@ -143,10 +143,10 @@ def _family(family, number, rows, columns):
     return {"oft_blocks": blocks}
 
 
-def write_adapter(path, family, number, only=""):
-    """On the live blocks' linears whose names contain `only`. `number` is a rank, a factor, or OFT's rotated blocks."""
+def write_adapter(path, family, number, only="", blocks=None):
+    """On the block linears whose names contain `only`. `number` is a rank, a factor, or OFT's rotated blocks."""
     with torch.device("meta"):
-        outline = FluxTransformer2DModel(**config(LIVE))
+        outline = FluxTransformer2DModel(**config(blocks or LIVE))
     torch.manual_seed(2)
     tensors = {}
     for name, layer in flavours.block_linears(outline).items():
