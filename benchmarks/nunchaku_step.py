@@ -20,11 +20,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from diffusers import FluxTransformer2DModel
 
 import loragraft
 from tests.nunchaku import compiled
 
-ROUNDS = 5
+ROUNDS = 3
 CASES = (
     ("lora", 32, {}),
     ("lora", 256, {}),
@@ -47,6 +48,17 @@ def seconds(work: Callable[..., object], *arguments: object) -> float:
 def median_time(step: Callable[[], object]) -> float:
     step()
     return statistics.median(seconds(step) for _ in range(ROUNDS))
+
+
+def beside(taken: float, bare: float) -> str:
+    return f"{taken / bare:.3f}×, {1000 * (taken - bare):+.1f} ms"
+
+
+def float_step() -> float:
+    """A yardstick for the added time on a GPU without INT4 units, such as Hopper, where the bare step is very slow."""
+    with torch.device(compiled.DEVICE):
+        model = FluxTransformer2DModel(**compiled.config(compiled.LIVE)).bfloat16()
+    return median_time(partial(model, **compiled.inputs()))
 
 
 def first_blocks(model: Any) -> Callable[[], None]:
@@ -73,22 +85,20 @@ def compare(model: Any, step: Callable[[], object], checkpoint: Path) -> None:
     print(f"  bare: {1000 * bare:.1f} ms", flush=True)
     graft = loragraft.attach(model, loragraft.Settings(capture=False), checkpoint=checkpoint)
     for family, number, settings in CASES:
-        path = checkpoint.with_name(f"{family}{number}.safetensors")
-        if not path.exists():
-            compiled.write_adapter(path, family, number)
+        path = compiled.write_adapter(checkpoint.with_name(f"{family}{number}.safetensors"), family, number)
         graft.settings = loragraft.Settings(capture=False, **settings)
         report = graft.apply({path: 1})
         kept = [row.retained for row in report.layers]
         routes = "+".join(sorted({row.route for row in report.layers}))
         print(
-            f"  {family} {number} {settings or ''}: {median_time(step) / bare:.3f}×, {routes}, keeps "
+            f"  {family} {number} {settings or ''}: {beside(median_time(step), bare)}, {routes}, keeps "
             f"{statistics.mean(kept):.0%} (worst {min(kept):.0%}), applied in {report.seconds:.2f} s",
             flush=True,
         )
         graft.apply({})
         if family == "lora" and hasattr(model, "update_lora_params"):
             loading = seconds(model.update_lora_params, str(path))
-            print(f"    nunchaku's own loader: {median_time(step) / bare:.3f}×, applied in {loading:.2f} s")
+            print(f"    nunchaku's own loader: {beside(median_time(step), bare)}, applied in {loading:.2f} s")
             model.reset_lora()
     print(f"  bare again: {median_time(step) / bare:.3f}×")
     graft.detach()
@@ -133,6 +143,7 @@ def main(parts: list[str]) -> None:
     print(torch.cuda.get_device_name(), f"torch {torch.__version__}")
     with tempfile.TemporaryDirectory() as folder:
         if "v2" in parts:
+            print(f"bfloat16: {1000 * float_step():.1f} ms")
             print("FLUX V2")
             checkpoint = compiled.write_checkpoint(Path(folder, "small.safetensors"), compiled.LIVE)
             model = compiled.load_v2(checkpoint)

@@ -35,7 +35,7 @@ class Subject:
         self.exact.apply(request)
         target = run(self.plain)
         distance, effect = error(run(self.model), target), error(self.plain_bare, target)
-        print(f"error {distance:.3f}, without an adapter {self.noise:.3f}, effect {effect:.3f}")
+        print(f"error {distance:.3f}, without an adapter {self.noise:.3f}, effect {effect:.3f}; {report.seconds:.1f} s")
         assert not report.skipped
         assert distance < min(1.5 * self.noise, effect / 2)
         return report
@@ -87,8 +87,9 @@ def test_v1_switches_through_every_family(v1, plain, checkpoint, tmp_path):
     subject, paths = Subject(v1, plain, checkpoint), []
     for family, number in FAMILIES:
         print(family, end=": ")
-        paths.append(compiled.write_adapter(tmp_path / f"{family}.safetensors", family, number))
-        subject.check({paths[-1]: 1})
+        only = "net." if family == "ia3" else ""  # on q, k, v and the modulation, input gains would be compressed
+        paths.append(compiled.write_adapter(tmp_path / f"{family}.safetensors", family, number, only))
+        assert all(row.retained > 0.99 for row in subject.check({paths[-1]: 1}).layers)
     for request in ({paths[0]: 0.7}, {paths[0]: -1}, {paths[0]: 0.5, paths[1]: 0.8}):
         subject.check(request)
     subject.check_removal()
@@ -99,7 +100,7 @@ def test_v2_carries_a_lokr_and_a_rotation_exactly(v2, plain, tmp_path, attention
     for block in (*v2.transformer_blocks, *v2.single_transformer_blocks):
         block.attn.set_processor(attention)
     subject = Subject(v2, plain, None)
-    for family, number in (("lokr", 8), ("oft", 1000), ("dora", 8)):
+    for family, number in (("lokr", 8), ("oft", 1000), ("dora", 8), ("ia3", 0)):
         report = subject.check({compiled.write_adapter(tmp_path / f"{family}.safetensors", family, number): 1})
         assert min(row.retained for row in report.layers) >= 0.95
     subject.check_removal()
