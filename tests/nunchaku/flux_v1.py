@@ -64,6 +64,8 @@ class QuantizedFluxModel:
     def tensors(self):
         """Without row scales that are all 1, which are as good as none."""
         tensors = {key: getattr(*slot) for key, slot in self.slots.items()}
+        fp4 = {name: layer for name, layer in self.layers.items() if layer.precision == "nvfp4"}
+        tensors |= {f"{name}.wtscale": torch.tensor([float(layer.wtscale)]) for name, layer in fp4.items()}
         unset = [key for key, each in tensors.items() if "wcscales" in key and (each is None or (each == 1).all())]
         return {key: tensor.detach() for key, tensor in tensors.items() if key not in unset}
 

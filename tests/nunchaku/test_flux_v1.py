@@ -5,10 +5,11 @@ import torch
 from safetensors.torch import load_file
 
 from loragraft import AdapterError
-from tests.nunchaku import flux_v1, real_classes
+from tests.nunchaku import build, flux_v1, real_classes
 from tests.nunchaku.emulation import KernelFault
 from tests.nunchaku.flavours import run
-from tests.nunchaku.support import attach, dora, lora, merged, noise, state, write
+from tests.nunchaku.recordings import error
+from tests.nunchaku.support import attach, dora, linear, lora, merged, noise, state, write
 from tests.nunchaku.test_flavours import T0, assert_matches, checkpoint_of, make, named
 
 S0 = "single_transformer_blocks.0"
@@ -129,6 +130,24 @@ def test_dora_on_the_inputs_matches_the_merged_model(tmp_path, flavour, leaf):
     held = flux_v1.dense_weight(model, f"{T0}.{leaf}")
     assert (held - target).norm() < 0.03 * (target - weight).norm()
     graft.apply({})
+    assert state(model) == before
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize(("flavour", "precision"), [("flux v1", "int4"), ("real flux v1", "nvfp4")])
+def test_gains_reach_the_codes_and_keep_the_shift_cancelled(tmp_path, monkeypatch, flavour, precision, axis):
+    """The flavours' weights are all in the low-rank part, so this layer is given one of full rank."""
+    monkeypatch.setitem(real_classes.OPTIONS, "precision", precision)
+    _, _, model = make(flavour)
+    engine, name, source = model.transformer_blocks[0].m, f"{T0}.ff.net.2", linear(512, 128)
+    layer = build.fill_w4a4(engine.v2.get_submodule(name), source.weight, source.bias)
+    model._quantized_part_sd = flux_v1.python_part(engine)
+    weight, bias, before = build.dense_weight(layer), build.dense_bias(layer), state(model)
+    tensors, target = dora(name, weight, axis)
+    graft = attach(model, checkpoint_of(model, tmp_path))
+    graft.apply({write(tmp_path / "a.safetensors", tensors): 1})
+    assert error(build.dense_weight(layer), target) < 5e-3 and error(build.dense_bias(layer), bias) < 2e-2
+    graft.detach()
     assert state(model) == before
 
 

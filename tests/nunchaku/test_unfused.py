@@ -5,7 +5,7 @@ import torch
 
 from loragraft import Use
 from loragraft.layers.nunchaku.unfused import unsigned_forward
-from tests.nunchaku import build, flavours, stand_ins
+from tests.nunchaku import build, flavours, real_classes, stand_ins
 from tests.nunchaku.flavours import run
 from tests.nunchaku.recordings import error
 from tests.nunchaku.support import attach, holding, linear, lokr, lora, merged, noise, state, write
@@ -34,6 +34,14 @@ def test_a_lokr_that_a_fold_would_blur_matches_the_merged_model(tmp_path, flavou
     graft.apply({})
     assert state(model) == before
     assert stand_ins.fused_gelu_mlp is build.fused_gelu_mlp
+
+
+def test_nvfp4_is_unfused_without_a_shift(tmp_path, monkeypatch):
+    monkeypatch.setitem(real_classes.OPTIONS, "precision", "nvfp4")
+    architecture, source, model = make("real flux v2")
+    tensors, changes = lokr(source)
+    attach(model, rank=16).apply({write(tmp_path / "a.safetensors", tensors): 1})
+    assert_matches(architecture, model, source, changes)
 
 
 @pytest.mark.parametrize("flavour", named("flux v2"))
