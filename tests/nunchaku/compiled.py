@@ -92,10 +92,10 @@ def load_v1(path, **options):
     return model
 
 
-def load_v2(path):
+def load_v2(path, device=None):
     from nunchaku import NunchakuFluxTransformer2DModelV2
 
-    return NunchakuFluxTransformer2DModelV2.from_pretrained(path, device=DEVICE)
+    return NunchakuFluxTransformer2DModelV2.from_pretrained(path, device=device or DEVICE)
 
 
 def inputs(image=4096, text=512):

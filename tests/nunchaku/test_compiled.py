@@ -120,7 +120,7 @@ def test_v1_captures_what_v2_does(v1, v2, checkpoint, tmp_path):
 
 
 def test_v1_and_v2_of_one_file_share_a_fingerprint(v1, checkpoint):
-    fingerprint = attach(compiled.load_v2(checkpoint)).calibrator.fingerprint
+    fingerprint = attach(compiled.load_v2(checkpoint, "cpu")).calibrator.fingerprint
     assert attach(v1, checkpoint).calibrator.fingerprint == fingerprint
 
 

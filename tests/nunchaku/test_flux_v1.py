@@ -1,5 +1,8 @@
 """What is particular to FLUX v1: the C++ object's rules, the wrappers around it, and its checkpoint file."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -97,6 +100,16 @@ def test_it_moves_between_one_strength_and_several(tmp_path, flavour):
     for one, other in ((0.5, 0.5), (1.0, -2.0), (1.0, 2.0), (0.9, 0.9)):
         graft.apply({first: one, second: other})
         assert_matches(architecture, model, merged(source, more, other), changes, one)
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_a_model_is_freed_quietly_with_its_adapters_on(tmp_path):
+    _, source, model = make("flux v1")
+    graft, blocks = attach(model), weakref.ref(model.transformer_blocks[0])
+    graft.apply({write(tmp_path / "a.safetensors", lora(source, [f"{T0}.ff.net.2"])[0]): 1})
+    del model
+    gc.collect()
+    assert blocks() is None and not graft.request
 
 
 def test_it_recovers_from_a_failed_load(tmp_path, monkeypatch):

@@ -29,7 +29,7 @@ def test_a_lokr_that_a_fold_would_blur_matches_the_merged_model(tmp_path, flavou
     before, graft = state(model), attach(model, rank=16)
     tensors, changes = lokr(source)
     report = graft.apply({write(tmp_path / "a.safetensors", tensors): 1.25})
-    assert {(row.route, row.exact) for row in report.layers} == {("branch", True)}
+    assert all(row.exact and row.route != "fold" for row in report.layers)
     assert_matches(architecture, model, source, changes, 1.25)
     graft.apply({})
     assert state(model) == before

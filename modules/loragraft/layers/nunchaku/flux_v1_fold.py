@@ -53,7 +53,7 @@ class FluxV1FoldMount(Mount):
         self.scalable = factors.is_low_rank and layer.quantized
         blocks = layer.module
         if blocks not in _LOADERS:
-            _LOADERS[blocks] = FluxV1Loader(blocks, layer.lineage[-1]._quantized_part_sd)
+            _LOADERS[blocks] = FluxV1Loader(blocks, layer.lineage[-1])
         self.group = _LOADERS[blocks]
 
     def install(self) -> None:
@@ -76,9 +76,10 @@ class FluxV1Loader:
     that strength loads nothing.
     """
 
-    def __init__(self, blocks: nn.Module, held: Mapping[str, Tensor]) -> None:
+    def __init__(self, blocks: nn.Module, root: Any) -> None:
         self._blocks: weakref.ref[Any] = weakref.ref(blocks)
-        self._own_ranks = _own_ranks(held)
+        self._root = weakref.ref(root)
+        self._own_ranks = _own_ranks(root._quantized_part_sd)
         self.mounts: dict[str, FluxV1FoldMount] = {}
         self.stale: dict[str, FluxV1Layer] = {}  # the layers that the next commit loads
         # By layer, the checkpoint's tensors that were replaced. Removal must work even if the file has gone.
@@ -87,7 +88,7 @@ class FluxV1Loader:
 
     def commit(self) -> None:
         blocks = self._blocks()
-        if blocks is None:
+        if blocks is None or self._root() is None:  # a model that is being freed goes before its blocks
             return
         common = self._common_strength()
         unit_strength = common is not None
