@@ -87,8 +87,10 @@ class SDNextHost(Host):
         budget.reserve(self.components(), needs)
 
     def checkpoint_files(self, component: str) -> Iterable[Path]:
-        """SD.Next downloads Nunchaku's FLUX into its Hugging Face cache, and doesn't keep the path."""
-        return sorted(Path(shared.opts.hfcache_dir).glob("models--*nunchaku*/snapshots/*/*.safetensors"))
+        """Nunchaku downloads its FLUX into the hub's own cache, whatever folder SD.Next asks for, and keeps no path."""
+        from huggingface_hub.constants import HF_HUB_CACHE
+
+        return sorted(Path(HF_HUB_CACHE).glob("models--*nunchaku*/snapshots/*/*.safetensors"))
 
 
 class Session:
