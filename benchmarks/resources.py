@@ -24,7 +24,7 @@ from triton.runtime.jit import JITFunction
 
 from loragraft.calibration.capture import sketch
 from loragraft.kernels import launch
-from loragraft.kernels.codes import GROUPED_INTEGERS
+from loragraft.kernels.codes import FLOATS, GGUF_FORMATS, INTEGERS, LEVELS, StoredWeight
 from loragraft.kernels.packing import KRONECKER_RUN, TermKind
 
 TARGETS = {
@@ -38,18 +38,35 @@ SIZE, GROUP, DTYPE = 512, 64, torch.bfloat16
 half = partial(torch.empty, dtype=DTYPE)
 
 
-def weight(rank: int = 0, *kinds: TermKind, svd: int = 0, bits: int = 4, hadamard: int = 32) -> None:
+def stored(format: str = INTEGERS, bits: int = 4, svd: int = 0, **fields: Any) -> StoredWeight:
     codes, scales = torch.empty(SIZE * SIZE * bits // 8, dtype=torch.uint8), torch.empty(SIZE * SIZE // GROUP)
+    if format in GGUF_FORMATS:
+        return StoredWeight(format, SIZE, SIZE, codes)
     own = (half(SIZE, svd), half(svd, SIZE)) if svd else (None, None)
+    return StoredWeight(format, SIZE, SIZE, codes, scales, scales if format == INTEGERS else None, *own, **fields)
+
+
+def weight(rank: int = 0, *kinds: TermKind, hadamard: int = 32, **codes: Any) -> None:
     low_rank = (half(SIZE, rank), half(rank, SIZE), torch.empty(rank)) if rank else (None,) * 3
     packed = (half(SIZE), torch.empty(SIZE, dtype=torch.int32), torch.empty(SIZE)) if kinds else (None,) * 3
     terms = [kinds.count(kind) for kind in TermKind], hadamard * (TermKind.HADAMARD in kinds), KRONECKER_RUN
-    launch.adapted_weight(GROUPED_INTEGERS, SIZE, SIZE, codes, scales, scales, *own, *low_rank, *packed, *terms, DTYPE)
+    launch.adapted_weight(*stored(**codes), *low_rank, *packed, *terms, DTYPE)
+
+
+def vector(**codes: Any) -> None:
+    own, factor, gains = stored(**codes), half(SIZE, 32), torch.empty(SIZE)
+    thin = (factor, factor, gains, half(SIZE), factor, factor, gains, None)
+    launch.vector_product(half(1, SIZE), *own[:6], own.levels, own.exponent, *thin)
 
 
 def product() -> None:
     codes, scales, factor = torch.empty(SIZE, SIZE, dtype=torch.int8), torch.empty(SIZE), half(SIZE, 32)
-    launch.adapted_product(codes, scales, codes.T, scales, half(SIZE), factor, factor, torch.empty(32))
+    thin = (half(SIZE, 64), factor, scales, half(SIZE), factor, torch.empty(32))
+    launch.adapted_product(codes, scales, codes.T, scales, None, *thin, DTYPE)
+
+
+def mix() -> None:
+    launch.mixed_chunks(half(SIZE, 8, SIZE), half(8, 8), torch.empty(()))
 
 
 def capture() -> None:
@@ -61,15 +78,23 @@ CASES: dict[str, Callable[[], None]] = {
     "LoRA 32": partial(weight, 32),
     "LoRA 64": partial(weight, 64),
     "LoRA 256": partial(weight, 256),
-    "LoRA 32, 8-bit codes": partial(weight, 32, bits=8),
     "LoRA 32, SDNQ's factors": partial(weight, 32, svd=32),
+    **{f"LoRA 32, {bits}-bit codes": partial(weight, 32, bits=bits) for bits in (3, 5, 6, 8)},
+    **{f"LoRA 32, {name}": partial(weight, 32, format=name) for name in ("Q4_K", "Q5_K", "Q6_K", "Q8_0", "IQ4_XS")},
+    "LoRA 32, fp8": partial(weight, 32, format=FLOATS, bits=8, exponent=4),
+    "LoRA 32, NF4": partial(weight, 32, format=LEVELS, levels=torch.empty(16)),
+    "LoRA 32, Hadamard": partial(weight, 32, rotation=256),
+    "LoHa 32, Hadamard, SDNQ's factors": partial(weight, 0, TermKind.HADAMARD, rotation=256, svd=32),
     "DoRA 32": partial(weight, 32, TermKind.GAIN),
     "DoRA 32, SDNQ's factors": partial(weight, 32, TermKind.GAIN, svd=32),
     "LoHa 32": partial(weight, 0, TermKind.HADAMARD),
     "LoHa 64": partial(weight, 0, TermKind.HADAMARD, hadamard=64),
     "LoKr": partial(weight, 0, TermKind.KRONECKER),
     "every kind of term": partial(weight, 32, *TermKind),
+    "one vector": vector,
+    "one vector, Q6_K": partial(vector, format="Q6_K"),
     "quantized matmul": product,
+    "LoKr beside it": mix,
     "capture": capture,
 }
 

@@ -1,9 +1,11 @@
-"""Real SDNQ linears, terms with their dense matrices written out, and a way to put them on a route."""
+"""Real quantized linears, terms with their dense matrices written out, and a way to put them on a route."""
 
 from contextlib import contextmanager
 from dataclasses import dataclass
 from unittest.mock import patch
 
+import numpy as np
+import pytest
 import torch
 from sdnq import SDNQConfig, apply_sdnq_to_module
 
@@ -11,6 +13,7 @@ from loragraft.deltas import Delta, Diagonal, Hadamard, Kronecker, LowRank, Rela
 from loragraft.layers.discovery import Model
 from loragraft.routes.stack import Stack
 from loragraft.routes.strengths import Strengths
+from tests.support.layers import float_linear
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 
@@ -22,22 +25,16 @@ class Change:
     strength: float = 1.0
 
 
-class Case:
-    """One layer. Factors are drawn in its dtype, so that the float64 reference holds the same numbers."""
+class LayerCase:
+    """A model of one layer. Factors are drawn in its dtype, so that the float64 reference holds the same numbers."""
 
-    def __init__(self, rows, columns, weights_dtype="uint4", dtype=torch.bfloat16, name="to_q", bias=True, **options):
-        self.size, self.dtype = (rows, columns), dtype
-        self.generator = torch.Generator(DEVICE).manual_seed(rows * columns)
-        with torch.random.fork_rng():
-            torch.manual_seed(0)
-            linear = torch.nn.Linear(columns, rows, bias=bias, device=DEVICE, dtype=dtype).requires_grad_(False)
-            options = {"minimum_allowed_numel": 1, "minimum_allowed_channel_size": 1} | options
-            config = SDNQConfig(weights_dtype=weights_dtype, **options)
-            self.model, config = apply_sdnq_to_module(torch.nn.ModuleDict({name: linear}), config)
-        self.model.quantization_config = config
-        self.module = self.model[name]
-        (self.layer,) = (layer for layer in Model(roots={"": self.model}).layers if layer.kind == "sdnq")
-        self.base = self.layer.weight().double()
+    def __init__(self, model, dtype, base=None):
+        self.model, self.dtype = model, dtype
+        (self.module,) = model.values()
+        (self.layer,) = (layer for layer in Model(roots={"": model}).layers if layer.op == "linear")
+        self.size = self.layer.size
+        self.generator = torch.Generator(DEVICE).manual_seed(self.size[0] * self.size[1])
+        self.base = (self.layer.weight() if base is None else base).to(DEVICE, torch.float64)
 
     def noise(self, *shape, size=1.0):
         return (torch.randn(shape, generator=self.generator, device=DEVICE) * size).to(self.dtype)
@@ -74,15 +71,15 @@ class Case:
         bias = 0 if self.module.bias is None else self.module.bias.double()
         return x.double() @ self.expected(changes).T + bias
 
-    def without_sdnq(self):
-        """Within it, SDNQ's own forward raises: a fall back to the branch can't pass for the kernel."""
-        return patch.object(self.module, "forward_func", side_effect=AssertionError("the layer's own forward ran"))
+    def without_own_forward(self):
+        """Within it, the layer's own forward raises: a fall back to the branch can't pass for the kernel."""
+        return patch.object(type(self.module), "forward", side_effect=AssertionError("the layer's own forward ran"))
 
     @contextmanager
     def hosting(self, route, changes, bias=None):
         """Yields the strengths."""
         terms = [change.term for change in changes]
-        assert route.cost(self.layer, terms) is not None
+        assert not terms or route.cost(self.layer, terms) is not None
         strengths = Strengths()
         deltas = [Delta((term,)) for term in terms] + ([] if bias is None else [Delta(bias=bias)])
         stack = Stack([(delta, slot) for slot, delta in enumerate(deltas)], strengths)
@@ -93,6 +90,44 @@ class Case:
             yield strengths
         finally:
             mount.remove()
+
+
+class Case(LayerCase):
+    """An SDNQ linear."""
+
+    def __init__(self, rows, columns, weights_dtype="uint4", dtype=torch.bfloat16, name="to_q", bias=True, **options):
+        with torch.random.fork_rng():
+            torch.manual_seed(0)
+            linear = torch.nn.Linear(columns, rows, bias=bias, device=DEVICE, dtype=dtype).requires_grad_(False)
+            options = {"minimum_allowed_numel": 1, "minimum_allowed_channel_size": 1} | options
+            config = SDNQConfig(weights_dtype=weights_dtype, **options)
+            model, config = apply_sdnq_to_module(torch.nn.ModuleDict({name: linear}), config)
+        model.quantization_config = config
+        super().__init__(model, dtype)
+
+
+def other_case(rows, columns, build, dtype):
+    """A linear from one of `tests.support.layers`' builders."""
+    module, weight = build(float_linear(columns, rows).to(dtype))
+    return LayerCase(torch.nn.ModuleDict({"to_q": module}).to(DEVICE), dtype, weight.detach())
+
+
+def gguf_case(rows, columns, name, dtype):
+    """Random blocks, since the gguf package can't quantize to most formats. It does decode them, for the reference."""
+    gguf = pytest.importorskip("gguf")
+    from diffusers.quantizers.gguf.utils import GGUFLinear, GGUFParameter
+
+    kind, random = gguf.GGMLQuantizationType[name], np.random.default_rng(0)
+    block, size = gguf.GGML_QUANT_SIZES[kind]
+    blocks = random.integers(0, 256, (rows, columns // block, size), dtype=np.uint8)
+    two_scales = name in ("Q2_K", "Q4_K", "Q5_K", "Q4_1", "Q5_1")
+    first = {"Q2_K": 40, "Q3_K": 54, "Q6_K": 104}.get(name, 0)
+    scales = blocks.view(np.float16)[..., first : first + 1 + two_scales]
+    scales[:] = random.normal(0, 1e-3, scales.shape)
+    codes = blocks.reshape(rows, -1)
+    module = GGUFLinear(columns, rows, compute_dtype=dtype)
+    module.weight = GGUFParameter(torch.from_numpy(codes).to(DEVICE), quant_type=kind)
+    return LayerCase(torch.nn.ModuleDict({"to_q": module}), dtype, torch.from_numpy(gguf.dequantize(codes, kind)))
 
 
 def product(term):

@@ -3,7 +3,7 @@
 import copy
 import logging
 import sys
-from unittest.mock import Mock
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ import torch
 import loragraft
 from loragraft.deltas import BlockDiagonal, Dense, Relative
 from loragraft.kernels import devices, estimates
-from loragraft.kernels.codes import GROUPED_INTEGERS, CodeReader, StoredWeight
+from loragraft.kernels.codes import INTEGERS, CodeReader, StoredWeight
 from loragraft.kernels.route import Fused
 from loragraft.layers.discovery import Model
 from loragraft.layers.sdnq.fused import SDNQFused
@@ -22,6 +22,8 @@ from tests.support.files import write_lora
 from tests.support.models import error, snapshot
 
 pytestmark = pytest.mark.usefixtures("kernels")
+
+LAUNCH = "loragraft.kernels.launch"
 
 
 def routes(case, path, **settings):
@@ -56,18 +58,18 @@ def test_every_family_matches_its_trainer(family, tmp_path):
 @pytest.mark.parametrize(
     "options",
     [
-        {"weights_dtype": "uint3"},
-        {"weights_dtype": "float8_e4m3fn"},
-        {"use_hadamard": True},
+        {"weights_dtype": "uint1"},
+        {"weights_dtype": "int16"},
+        {"weights_dtype": "uint3", "group_size": 4},
+        {"use_hadamard": True, "hadamard_group_size": 512},
         {"use_codebook": True},
         {"scale_dtype": "uint8"},
-        {"group_size": -2},
         {"dtype": torch.float32},
     ],
     ids=str,
 )
 def test_other_layouts_branch(options, lora):
-    case = Case(64, 128, **options)
+    case = Case(64, 512, **options)
     assert routes(case, lora(case)) == ["branch"]
 
 
@@ -81,14 +83,14 @@ class RowScaledLinear(torch.nn.Module):
 
 
 class RowScaledReader(CodeReader):
-    def dtype(self, module):
+    def dtype(self, module, x):
         return module.compute_dtype
 
     def decodable(self, module):
         return True
 
     def read(self, module):
-        return StoredWeight(GROUPED_INTEGERS, *module.codes.shape, module.codes, module.scales)
+        return StoredWeight(INTEGERS, *module.codes.shape, module.codes, module.scales)
 
 
 def test_a_description_of_the_codes_is_all_that_a_quantizer_needs():
@@ -171,30 +173,21 @@ def test_layers_that_read_one_vector_are_known_by_name(name, tokens):
     assert estimates.expected_tokens(name) == tokens
 
 
-@pytest.mark.parametrize(
-    ("name", "rank", "route"), [("modulation", 8, "fused"), ("modulation", 256, "branch"), ("to_q", 256, "fused")]
-)
-def test_the_report_says_where_high_ranks_run_beside(name, rank, route, lora):
-    case = Case(512, 512, name=name)
-    assert routes(case, lora(case, rank)) == [route]
-
-
 def test_few_tokens_take_the_factors_beside_and_the_rest_in_the_kernel():
     case = Case(384, 384)
-    changes, x, bias = [case.low_rank(200), case.gain(0)], case.noise(2, 1, 384), case.noise(384)
-    assert estimates.cheaper_beside(256, case.size, 2)
-    with case.hosting(SDNQFused(), changes, bias), case.without_sdnq():
+    changes, x, bias = [case.low_rank(200), case.gain(0)], case.noise(2, 2, 384), case.noise(384)
+    assert estimates.cheaper_beside(256, case.size, 4)
+    with case.hosting(SDNQFused(), changes, bias), case.without_own_forward():
         assert error(case.module(x), case.expected_output(changes, x) + bias) < 5e-3
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("shape", [(128,), (2, 1, 128)])
-def test_hadamards_on_one_vector_run_beside_the_decoded_weight(shape, dtype):
-    case = Case(96, 128, dtype=dtype, name="modulation")
-    changes, x = [case.hadamard(4, 20), case.hadamard(8, 8, 2.0)], case.noise(*shape)
-    assert SDNQFused().label(case.layer, [change.term for change in changes]) == "branch"
-    assert SDNQFused().label(case.layer, [case.hadamard(32, 32).term]) == "fused"
-    with case.hosting(SDNQFused(), changes), case.without_sdnq():
+@pytest.mark.parametrize("shape", [(136,), (2, 1, 136)])
+def test_a_vector_meets_every_term_and_no_dense_weight(shape, dtype):
+    case = Case(97, 136, dtype=dtype, name="modulation", use_svd=True, svd_rank=5)
+    changes = [case.hadamard(4, 20), case.low_rank(70), case.kronecker((1, 4)), case.gain(0), case.gain(0, -0.1)]
+    x = case.noise(*shape)
+    with case.hosting(SDNQFused(), changes), case.without_own_forward(), patch(f"{LAUNCH}.adapted_weight", None):
         assert error(case.module(x), case.expected_output(changes, x)) < torch.finfo(dtype).eps
 
 
@@ -219,11 +212,68 @@ def test_with_quantized_matmul_the_adapter_is_not_quantized(options, tokens):
     with case.hosting(SDNQFused(), changes):
         found = case.module(x)
         if tokens >= 32:
-            with case.without_sdnq():
+            with case.without_own_forward():
                 assert torch.equal(found, case.module(x))
     assert found.shape == expected.shape
     assert error(found, expected) < 0.6 * torch.finfo(case.dtype).eps
-    assert SDNQFused().cost(case.layer, [case.kronecker((4, 4)).term]) is None
+
+
+BESIDE_INT8 = {
+    "row gains": lambda case: [case.low_rank(8), case.gain(0), case.gain(0, -0.3)],
+    "column gains": lambda case: [case.low_rank(8), case.gain(1)],
+    "a kronecker": lambda case: [case.kronecker((4, 4))],
+    "odd kroneckers": lambda case: [case.kronecker((12, 32)), case.kronecker((3, 2), rank=4), case.low_rank(4)],
+    "a small hadamard": lambda case: [case.hadamard(2, 2), case.gain(0)],
+}
+
+
+@pytest.fixture
+def consumer_card(monkeypatch):
+    monkeypatch.setattr(devices, "has_full_rate_floats", lambda device: False)
+
+
+@pytest.mark.parametrize(
+    ("stack", "options"),
+    [
+        *((stack, {"use_svd": True, "svd_rank": 5}) for stack in BESIDE_INT8),
+        ("row gains", {"weights_dtype": "uint8", "dtype": torch.float16}),
+        ("row gains", {"use_svd": True, "use_hadamard": True}),
+        ("a kronecker", {"weights_dtype": "int8", "dtype": torch.float16}),
+    ],
+    ids=str,
+)
+def test_other_terms_join_the_int8_product_unquantized(stack, options, consumer_card):
+    case = Case(144, 160, use_quantized_matmul=True, **options)
+    changes, x = BESIDE_INT8[stack](case), case.noise(2, 35, 160)
+    gains = [change for change in changes if isinstance(change.term, Relative)]
+    shares = 1 + sum(change.strength * 0.5 * change.term.tensors[0].double() for change in gains)
+    on_input = stack == "column gains"
+    seen = torch.addcmul(x, x, (shares - 1).to(x.dtype)) if on_input else x
+    base = (case.module(seen).double() - case.module.bias) * (1 if on_input else shares)
+    others = sum(change.strength * change.matrix for change in changes if not isinstance(change.term, Relative))
+    expected = base + case.module.bias + x.double() @ others.T
+    with case.hosting(SDNQFused(), changes), case.without_own_forward(), patch(f"{LAUNCH}.adapted_weight", None):
+        assert error(case.module(x), expected) < 0.7 * torch.finfo(case.dtype).eps
+
+
+@pytest.mark.parametrize(
+    "stack", [lambda case: [case.hadamard(16, 16)], lambda case: [case.gain(0), case.gain(1)]], ids=["loha", "gains"]
+)
+def test_what_int8_cannot_carry_cheaply_goes_into_a_dense_weight(stack, consumer_card):
+    case = Case(144, 160, use_quantized_matmul=True, use_svd=True)
+    changes, x = stack(case), case.noise(40, 160)
+    with case.hosting(SDNQFused(), changes), case.without_own_forward(), patch(f"{LAUNCH}.adapted_product", None):
+        assert error(case.module(x), case.expected_output(changes, x)) < 3e-3
+
+
+@pytest.mark.parametrize("matmul", [False, True])
+def test_an_empty_stack_leaves_the_layers_result(matmul):
+    case = Case(144, 128, use_quantized_matmul=matmul, use_svd=True)
+    inputs = [case.noise(tokens, 128) for tokens in (1, 40)]
+    bare = [case.module(x) for x in inputs]
+    assert SDNQFused().speeds_up(case.layer)
+    with case.hosting(SDNQFused(), []), case.without_own_forward():
+        assert all(error(case.module(x), y) < 6e-3 for x, y in zip(inputs, bare, strict=True))
 
 
 @pytest.mark.gpu
@@ -232,7 +282,7 @@ def test_quantized_matmul_at_real_sizes(rows, columns, tokens):
     case = Case(rows, columns, use_quantized_matmul=True)
     changes, x = [case.low_rank(32, 0.05)], case.noise(tokens, columns)
     expected = case.module(x) + x.double() @ (case.expected(changes) - case.base).T
-    with case.hosting(SDNQFused(), changes), case.without_sdnq():
+    with case.hosting(SDNQFused(), changes), case.without_own_forward():
         assert error(case.module(x), expected) < 4e-3
 
 

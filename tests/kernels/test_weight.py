@@ -20,7 +20,7 @@ def check(case, changes):
     """Every entry is there, the whole is within two roundings, and SDNQ's own forward never ran."""
     case.module.bias = None
     eye = torch.eye(case.size[1], device=DEVICE, dtype=case.dtype)
-    with case.hosting(SDNQFused(), changes), case.without_sdnq():
+    with case.hosting(SDNQFused(), changes), case.without_own_forward():
         found = case.module(eye).T
         assert DEVICE.type == "cpu" or torch.equal(found, case.module(eye).T)  # only a GPU can race
     expected, step = case.expected(changes), torch.finfo(case.dtype).eps

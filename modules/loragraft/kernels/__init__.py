@@ -1,5 +1,5 @@
-"""The fused route and its Triton kernels, and the kernels of the capture. Nothing here knows a quantizer.
+"""The fused route and its Triton kernels, and the kernels of the capture. Nothing here imports a quantizer.
 
-`route` decides and `forward` runs; `codes` is what a quantizer tells them. `launch` starts `weight`, `strips`, `matmul`
-and `sketch`, and `decoders` holds all the Triton code that depends on a format.
+`route` decides and `forward` runs; `codes` is what a quantizer tells them. `launch` starts `weight`, `strips`,
+`vector`, `matmul`, `mix` and `sketch`. `decoders`, `gguf_blocks` and `rotation` hold all that depends on a format.
 """

@@ -8,7 +8,7 @@ from functools import cache
 
 import torch
 
-from loragraft.kernels.codes import GROUPED_INTEGERS, StoredWeight
+from loragraft.kernels.codes import INTEGERS, StoredWeight
 
 logger = logging.getLogger("loragraft")
 
@@ -22,6 +22,14 @@ def has_matrix_units(device: torch.device) -> bool:
     if torch.version.hip:
         return str(torch.cuda.get_device_properties(device).gcnArchName).startswith(AMD_WITH_MATRIX_UNITS)
     return torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def has_full_rate_floats(device: torch.device) -> bool:
+    """Whether 16-bit products run at half of int8's rate, as on an A100 or H100. A GeForce card's run at a quarter."""
+    if device.type != "cuda":
+        return False
+    capability = torch.cuda.get_device_capability(device)
+    return capability == (8, 0) or capability[0] in (9, 10)
 
 
 @cache
@@ -48,7 +56,7 @@ def _try_kernel(device: torch.device, dtype: torch.dtype) -> None:
     ones, up = torch.ones(size, device=device), torch.eye(size, rank, dtype=dtype, device=device)
     down = torch.eye(rank, size, dtype=dtype, device=device)
     no_terms = (None, None, None, (0,) * len(packing.TermKind), 0, packing.KRONECKER_RUN)
-    stored = StoredWeight(GROUPED_INTEGERS, size, size, codes, scales=ones, zeros=ones)
+    stored = StoredWeight(INTEGERS, size, size, codes, scales=ones, zeros=ones)
     weight = launch.adapted_weight(*stored, up, down, ones, *no_terms, dtype)
     if not torch.equal(weight, torch.diag((torch.arange(size, device=device) < rank).to(dtype)) + 4):
         raise RuntimeError("a kernel gave a wrong result")

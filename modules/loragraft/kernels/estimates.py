@@ -20,6 +20,8 @@ TILE_PASS = 32
 """The element-wise work of a term that is not part of the joined low-rank product."""
 TOKENS = 4096
 """What a layer is taken to see, unless its name says that it reads one vector per image."""
+VECTOR_TOKENS = 2
+"""For one vector or a CFG pair, decoding the weight once for each costs less than writing it out."""
 
 _ONE_TOKEN = re.compile(
     r"(^|\.)(norm\w*\.linear|\w*_mod\.\w+|\w*modulation\w*|time\w*_(embed\w*|proj)|t_embedder)(\.|$)", re.IGNORECASE
@@ -40,13 +42,6 @@ def beside_work(rank: int, size: tuple[int, int], tokens: int) -> float:
 def cheaper_beside(rank: int, size: tuple[int, int], tokens: int) -> bool:
     """Whether so few tokens meet so many ranks that a branch does less than the kernel would."""
     return rank > HIDDEN and beside_work(rank, size, tokens) < rank - HIDDEN
-
-
-def hadamards_beside(terms: Sequence[Term], tokens: int) -> bool:
-    """Whether these are Hadamard terms, too long to hide, on one vector or a CFG pair: thin products then do."""
-    if tokens > 2 or not all(isinstance(term, Hadamard) for term in terms):
-        return False
-    return sum(map(_work, terms)) > TILE_PASS + HIDDEN
 
 
 def weight_work(terms: Sequence[Term], rank: int) -> int:

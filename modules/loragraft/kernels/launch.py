@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from loragraft.kernels import decoders, matmul, sketch, strips, weight
+from loragraft.kernels import decoders, matmul, mix, sketch, strips, vector, weight
+from loragraft.kernels.codes import LEVELS
 from loragraft.kernels.packing import TermKind
 
 
@@ -43,6 +44,12 @@ STRIP_TILES = 6
 """Longer strips spread the cost of their start, and shorter ones keep all of a large card busy."""
 STRIP_RANKS = 64
 """The most, over all of a strip's products, that fit in shared memory."""
+NOT_PREFETCHED = (LEVELS,)
+"""Formats whose strips prefetch only their factors. Triton would send each look-up through shared memory."""
+ROTATING = Tile(32, 256, 8, 1)
+"""For Hadamard blocks of 256 columns. Narrower ones get a tile of the same area."""
+VECTOR = Tile(4, 256, 1, 1)
+MIX = Tile(8, 1024, 4, 1)
 INT8 = Tile(128, 128, 8, 3, 64)
 """With four warps, its main loop spills registers on Ampere."""
 INT8_DEEP = Tile(128, 128, 4, 3, 128)
@@ -50,7 +57,11 @@ INT8_DEEP = Tile(128, 128, 4, 3, 128)
 SKETCH_STAGES = 5
 
 
-def weight_tile(products: bool, crowded: bool) -> Tile:
+def weight_tile(products: bool, crowded: bool, rotation: int) -> Tile:
+    if rotation > CROWDED.width:
+        return ROTATING._replace(height=ROTATING.height * ROTATING.width // rotation, width=rotation)
+    if rotation:
+        return CROWDED
     if not products:
         return STREAMING
     return CROWDED if crowded or torch.version.hip else ONE_PRODUCT
@@ -70,14 +81,17 @@ def product_tile(device: torch.device) -> Tile:
 
 
 def adapted_weight(
-    format: int,
+    format: str,
     rows: int,
     columns: int,
     codes: Tensor,
-    scales: Tensor,
+    scales: Tensor | None,
     zeros: Tensor | None,
     svd_up: Tensor | None,
     svd_down: Tensor | None,
+    levels: Tensor | None,
+    exponent: int,
+    rotation: int,
     up: Tensor | None,
     down: Tensor | None,
     rank_strengths: Tensor | None,
@@ -94,36 +108,74 @@ def adapted_weight(
     It takes a `StoredWeight`'s fields and then a `PackedStack`'s, since an operator can take neither whole.
     """
     out = torch.empty((rows, columns), dtype=dtype, device=codes.device)
-    bits, group, run = decoders.addressing(format, rows, columns, codes, scales)
+    bits, run, *grouping = decoders.addressing(format, rows, columns, codes, scales)
+    stored, decoder = (_word_aligned(codes), scales, zeros, levels, *grouping), (format, bits, exponent, run)
     svd: tuple[Any, ...] = (None,) * 5
     if svd_up is not None and svd_down is not None:
         svd = (svd_up.contiguous(), svd_down, svd_down.shape[0], *svd_down.stride())
     rank = 0 if up is None else up.shape[1]
     low_rank = (None,) * 4 if up is None else (up, down, rank_strengths, rank)
-    if run == strips.RUN.value and not columns % STRIP.width and fits_strips(rank, svd[2] or 0, hadamard_rank, counts):
+    in_strips = run >= strips.SHORTEST_RUN and not rotation and not columns % STRIP.width
+    if in_strips and fits_strips(rank, svd[2] or 0, hadamard_rank, counts):
         tile = STRIP_ON_AMD if torch.version.hip else STRIP
         tiles, steps = columns // tile.width, STRIP_TILES
         with _current(codes.device):
             strips.adapted_weight[math.ceil(tiles / steps), math.ceil(rows / tile.height)](
-                out, codes, scales, zeros, rows, tiles, steps, group, *svd, *low_rank, factors, table, strengths,
-                format, bits, max(rank, strips.SHORT.value),
-                counts[TermKind.HADAMARD], counts[TermKind.GAIN], tile.stages,
+                out, *stored, rows, tiles, steps, *svd, *low_rank, factors, table, strengths,
+                *decoder, max(rank, strips.SHORT.value), counts[TermKind.HADAMARD], counts[TermKind.GAIN],
+                None if format in NOT_PREFETCHED else tile.stages,
                 num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=True,
             )  # fmt: skip
         return out
     second_product = bool(counts[TermKind.HADAMARD] or counts[TermKind.FACTORED_KRONECKER])
     tile = weight_tile(
         products=second_product or up is not None or svd_up is not None,
-        crowded=second_product
-        or bool(counts[TermKind.KRONECKER] or (svd[0] is not None and counts[TermKind.GAIN]))
-        or run < 32,
+        crowded=second_product or bool(counts[TermKind.KRONECKER]) or run < strips.SHORTEST_RUN,
+        rotation=rotation,
     )
     with _current(codes.device):
         weight.adapted_weight[math.ceil(columns / tile.width), math.ceil(rows / tile.height)](
-            out, codes, scales, zeros, rows, columns, group, *svd, *low_rank,
-            factors, table, strengths, *[count or None for count in counts],
-            format, bits, run, kronecker_run, tile.height, tile.width,
+            out, *stored, rows, columns, *svd, *low_rank,
+            factors, table, strengths, *[count or None for count in counts], sum(counts[: TermKind.GAIN]),
+            *decoder, rotation, kronecker_run, tile.height, tile.width,
             num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=True,
+        )  # fmt: skip
+    return out
+
+
+def vector_product(
+    x: Tensor,
+    format: str,
+    rows: int,
+    columns: int,
+    codes: Tensor,
+    scales: Tensor | None,
+    zeros: Tensor | None,
+    levels: Tensor | None,
+    exponent: int,
+    svd_hidden: Tensor | None,
+    svd_up: Tensor | None,
+    gains: Tensor | None,
+    bias: Tensor | None,
+    hidden: Tensor | None,
+    up: Tensor | None,
+    strengths: Tensor,
+    addend: Tensor | None,
+) -> Tensor:
+    """(x · decodedᵀ + svd_hidden · svd_upᵀ) ⊙ (1 + gains) + bias + hidden · diag(strengths) · upᵀ + addend.
+
+    `x` is (tokens, columns), and each token decodes the weight anew. `addend` is (tokens, rows).
+    """
+    out = x.new_empty((len(x), rows))
+    bits, run, *grouping = decoders.addressing(format, rows, columns, codes, scales)
+    with _current(x.device):
+        vector.product[math.ceil(rows / VECTOR.height), len(x)](
+            out, x.contiguous(), _word_aligned(codes), scales, zeros, levels, *grouping, rows, columns,
+            svd_hidden, None if svd_up is None else svd_up.contiguous(), 0 if svd_up is None else svd_up.shape[1],
+            gains, bias, hidden, up, strengths, 0 if up is None else up.shape[1],
+            None if addend is None else addend.contiguous(),
+            format, bits, exponent, run, VECTOR.height, VECTOR.width,
+            num_warps=VECTOR.warps, num_stages=VECTOR.stages, enable_fp_fusion=True,
         )  # fmt: skip
     return out
 
@@ -133,27 +185,53 @@ def adapted_product(
     x_scales: Tensor,
     codes: Tensor,
     scales: Tensor,
+    offsets: Tensor | None,
+    hidden: Tensor | None,
+    svd_up: Tensor | None,
+    gains: Tensor | None,
     bias: Tensor | None,
-    hidden: Tensor,
-    up: Tensor,
+    up: Tensor | None,
     strengths: Tensor,
+    dtype: torch.dtype,
 ) -> Tensor:
-    """The scaled product of int8 `x` (tokens, in) and `codes` (in, out), plus hidden · diag(strengths) · upᵀ.
+    """(P + offsets + svd_hidden · svd_upᵀ) ⊙ (1 + gains) + bias + low_rank_hidden · diag(strengths) · upᵀ.
 
-    `bias` is (out,) or (tokens, out).
+    P is the scaled product of int8 `x` (tokens, in) and `codes` (in, out), and `offsets` is of its shape.
+    `hidden` is low_rank_hidden and svd_hidden side by side.
     """
-    (tokens, columns), (rows, rank) = x.shape, up.shape
-    out = up.new_empty((tokens, rows))
+    (tokens, columns), rows = x.shape, codes.shape[1]
+    out = torch.empty((tokens, rows), dtype=dtype, device=x.device)
+    thin = (None, None) if hidden is None else (hidden.contiguous(), hidden.shape[1])
+    svd = (None,) * 4 if svd_up is None else (svd_up, svd_up.shape[1], *svd_up.stride())
     tile = product_tile(x.device)
     with _current(x.device):
         matmul.adapted_product[(math.ceil(tokens / tile.height) * math.ceil(rows / tile.width),)](
             out, x.contiguous(), x_scales.contiguous(), codes.T.contiguous(), scales.contiguous(),
-            None if bias is None else bias.contiguous(), hidden.contiguous(), up, strengths,
-            tokens, rows, columns, rank,
-            bias is not None and bias.ndim == 2, columns % tile.depth == 0, tile.height, tile.width, tile.depth,
+            None if offsets is None else offsets.contiguous(), tokens, rows, columns, *thin,
+            *svd, gains, bias, up, strengths, 0 if up is None else up.shape[1],
+            columns % tile.depth == 0, tile.height, tile.width, tile.depth,
             num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=True,
         )  # fmt: skip
     return out
+
+
+def mixed_chunks(x: Tensor, w1: Tensor, strength: Tensor) -> Tensor:
+    """strength · w1 · x for each token, where `x` is (tokens, chunks, width) and `w1` is (mixes, chunks)."""
+    (tokens, chunks, width), mixes = x.shape, len(w1)
+    out = x.new_empty((tokens, mixes, width))
+    height = min(MIX.height, 1 << (mixes - 1).bit_length())
+    with _current(x.device):
+        mix.mix_chunks[(math.ceil(tokens * width / MIX.width) * math.ceil(mixes / height),)](
+            out, x.contiguous(), w1, strength, tokens, chunks, mixes, width // math.gcd(width, 8),
+            math.gcd(width, 8), height, MIX.width,
+            num_warps=MIX.warps, num_stages=MIX.stages, enable_fp_fusion=True,
+        )  # fmt: skip
+    return out
+
+
+def _word_aligned(codes: Tensor) -> Tensor:
+    """The decoders read whole words, and a view into a larger buffer may start inside one."""
+    return codes.clone() if codes.data_ptr() % 4 else codes
 
 
 class Sketching:
@@ -197,16 +275,26 @@ def _current(device: torch.device) -> AbstractContextManager[Any]:
 
 # Compiled graphs call these as opaque operators. Eager code calls the functions, and skips the dispatcher.
 weight_operator = torch.library.custom_op("loragraft::adapted_weight", adapted_weight, mutates_args=())
+vector_operator = torch.library.custom_op("loragraft::vector_product", vector_product, mutates_args=())
 product_operator = torch.library.custom_op("loragraft::adapted_product", adapted_product, mutates_args=())
+mix_operator = torch.library.custom_op("loragraft::mixed_chunks", mixed_chunks, mutates_args=())
 
 
 @weight_operator.register_fake
-def _fake_weight(format: int, rows: int, columns: int, codes: Tensor, *rest: Any) -> Tensor:
-    *_, dtype = rest
-    return codes.new_empty((rows, columns), dtype=dtype)
+def _fake_weight(format: str, rows: int, columns: int, codes: Tensor, *rest: Any) -> Tensor:
+    return codes.new_empty((rows, columns), dtype=rest[-1])
+
+
+@vector_operator.register_fake
+def _fake_vector(x: Tensor, format: str, rows: int, *rest: Any) -> Tensor:
+    return x.new_empty((x.shape[0], rows))
 
 
 @product_operator.register_fake
-def _fake_product(x: Tensor, *rest: Any) -> Tensor:
-    *_, up, _ = rest
-    return up.new_empty((x.shape[0], up.shape[0]))
+def _fake_product(x: Tensor, x_scales: Tensor, codes: Tensor, *rest: Any) -> Tensor:
+    return x.new_empty((x.shape[0], codes.shape[1]), dtype=rest[-1])
+
+
+@mix_operator.register_fake
+def _fake_mix(x: Tensor, w1: Tensor, strength: Tensor) -> Tensor:
+    return x.new_empty((x.shape[0], w1.shape[0], x.shape[2]))

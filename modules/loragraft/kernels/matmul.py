@@ -6,7 +6,7 @@
 import triton
 import triton.language as tl
 
-from loragraft.kernels.tiles import add_low_rank
+from loragraft.kernels.tiles import add_low_rank, add_product
 
 BAND = tl.constexpr(8)
 """Neighbouring programs take this many tiles of tokens before they move on, and so share operands in the cache."""
@@ -14,10 +14,11 @@ BAND = tl.constexpr(8)
 
 @triton.jit(do_not_specialize=["tokens"])
 def adapted_product(
-    out, x, x_scales, codes, scales, bias, hidden, up, strengths, tokens, rows, columns, rank,
-    TOKEN_BIAS: tl.constexpr, EVEN: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
+    out, x, x_scales, codes, scales, offsets, tokens, rows, columns, hidden, hidden_stride,
+    svd_up, svd_rank, svd_row_stride, svd_rank_stride, gains, bias, up, strengths, rank,
+    EVEN: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """out = (x · codesᵀ) ⊙ x_scales ⊙ scales + bias + hidden · diag(strengths) · upᵀ."""
+    """`launch.adapted_product` gives the formula."""
     per_band = BAND * tl.cdiv(rows, WIDTH)
     band, within = tl.program_id(0) // per_band, tl.program_id(0) % per_band
     band_height = tl.minimum(tl.cdiv(tokens, HEIGHT) - band * BAND, BAND)
@@ -40,9 +41,17 @@ def adapted_product(
     tile *= tl.load(scales + row, mask=row < rows, other=0).to(tl.float32)[None, :]
     at = token[:, None].to(tl.int64) * rows + row[None, :]
     inside = (token[:, None] < tokens) & (row[None, :] < rows)
-    if TOKEN_BIAS:
-        tile += tl.load(bias + at, mask=inside, other=0).to(tl.float32)
-    elif bias is not None:
+    if offsets is not None:
+        tile += tl.load(offsets + at, mask=inside, other=0).to(tl.float32)
+    if svd_up is not None:
+        tile = add_product(
+            tile, hidden + rank, svd_up, token, row, tokens, rows, svd_rank,
+            hidden_stride, svd_rank_stride, svd_row_stride,
+        )  # fmt: skip
+    if gains is not None:
+        tile *= 1 + tl.load(gains + row, mask=row < rows, other=0)[None, :]
+    if bias is not None:
         tile += tl.load(bias + row, mask=row < rows, other=0).to(tl.float32)[None, :]
-    tile = add_low_rank(tile, hidden, up, strengths, token, row, tokens, rows, rank, 1, rank)
+    if up is not None:
+        tile = add_low_rank(tile, hidden, up, strengths, token, row, tokens, rows, rank, hidden_stride, 1, rank)
     tl.store(out + at, tile.to(out.dtype.element_ty), mask=inside)

@@ -51,6 +51,13 @@ def kind_of(term: Term) -> TermKind | None:
     return None
 
 
+def gain_sides(terms: Sequence[Term]) -> list[str]:
+    """On which sides of the weight the terms have gains: "left" for its rows, "right" for its columns."""
+    gains = [term for term in terms if isinstance(term, Relative)]
+    left, right = any(term.left is not None for term in gains), any(term.right is not None for term in gains)
+    return ["left"] * left + ["right"] * right
+
+
 def unframed(term: Term) -> tuple[Kronecker, Axis, Axis]:
     inner = term.inner if isinstance(term, Framed) else term
     assert isinstance(inner, Kronecker)

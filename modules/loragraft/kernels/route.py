@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from loragraft.deltas import Hadamard, LowRank, Term
+from loragraft.deltas import LowRank, Term
 from loragraft.kernels import devices, estimates
 from loragraft.kernels.codes import DTYPES, CodeReader
 from loragraft.kernels.packing import kind_of, pack
@@ -23,33 +23,29 @@ class Fused(Route):
         self.reader = reader
 
     def cost(self, layer: Layer, terms: Sequence[Term]) -> float | None:
-        if not (self.can_launch(layer, terms) and self.reader.decodable(layer.module)):
+        if not (terms and self.can_launch(layer, terms) and self.reader.decodable(layer.module)):
             return None
         others = [term for term in terms if not isinstance(term, LowRank)]
         if any(kind_of(term) is None for term in others):
             return None
         rank, tokens = _joined_rank(terms), estimates.expected_tokens(layer.name)
         work: float = estimates.weight_work(others, rank)
-        if estimates.hadamards_beside(terms, tokens):
-            ranks = sum(term.first.rank + term.second.rank for term in terms if isinstance(term, Hadamard))
-            work = estimates.beside_work(ranks, layer.size, tokens)
+        if tokens <= estimates.VECTOR_TOKENS:
+            work = 0  # thin products, beside a kernel that saves more than they take
         elif estimates.cheaper_beside(rank, layer.size, tokens):
             work = estimates.weight_work(others, 0) + estimates.beside_work(rank, layer.size, tokens)
         return work / (tokens + estimates.WEIGHT_PASS)
 
+    def speeds_up(self, layer: Layer) -> bool:
+        return self.can_launch(layer, ()) and self.reader.decodable(layer.module)
+
     def can_launch(self, layer: Layer, terms: Sequence[Term]) -> bool:
         """Whether any kernel could stand in for this layer's forward, whatever the format of its codes."""
-        if not terms or layer.op != "linear" or layer.dtype not in DTYPES:
+        if layer.op != "linear" or layer.dtype not in DTYPES:
             return False
         if not devices.runs_kernels(layer.device, layer.dtype) or has_foreign_forward(layer.module):
             return False
         return all(term.shape == layer.size for term in terms)
-
-    def label(self, layer: Layer, terms: Sequence[Term]) -> str:
-        """Where costly terms meet few tokens, the kernel only decodes, and the factors run beside it."""
-        tokens, low_rank = estimates.expected_tokens(layer.name), all(isinstance(term, LowRank) for term in terms)
-        beside = low_rank and estimates.cheaper_beside(_joined_rank(terms), layer.size, tokens)
-        return "branch" if beside or estimates.hadamards_beside(terms, tokens) else self.name
 
     def build(self, layer: Layer, stack: Stack) -> Mount:
         loader = StackLoader(stack, layer.device, layer.dtype, pack)

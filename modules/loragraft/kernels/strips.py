@@ -16,20 +16,20 @@ from loragraft.kernels.packing import ENTRY_SIZE
 from loragraft.kernels.tiles import aligned, load_block, load_gains, load_scaled, peak_strength
 
 ENTRY = tl.constexpr(ENTRY_SIZE)
-RUN = tl.constexpr(32)
+SHORTEST_RUN = 16
 SIDE = tl.constexpr(64)
 """Of a tile. The layer's columns are whole tiles."""
 SHORT = tl.constexpr(32)
 """The most ranks of the weight's own SVD factors, and of a Hadamard term."""
 
 
-@triton.jit(do_not_specialize=["rows", "tiles", "steps", "group"])
+@triton.jit(do_not_specialize=["rows", "tiles", "steps", "group", "scale_stride"])
 def adapted_weight(
-    out, codes, scales, zeros, rows, tiles, steps, group,
+    out, codes, scales, zeros, levels, group, scale_stride, rows, tiles, steps,
     svd_up, svd_down, svd_rank, svd_rank_stride, svd_column_stride,
     up, down, rank_strengths, rank,
     factors, table, strengths,
-    FORMAT: tl.constexpr, BITS: tl.constexpr,
+    FORMAT: tl.constexpr, BITS: tl.constexpr, EXPONENT: tl.constexpr, RUN: tl.constexpr,
     RANKS: tl.constexpr, HADAMARD: tl.constexpr, GAIN: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """A row has `tiles` tiles, and a program makes `steps` of them. `rank` is at most RANKS."""
@@ -40,7 +40,7 @@ def adapted_weight(
         svd_left = load_block(svd_up, row, short, rows, svd_rank, svd_rank, 1)
     if up is not None:
         r, peak = tl.arange(0, RANKS), peak_strength(up, rank_strengths, rank)
-        left = load_scaled(up, rank_strengths, 1 / peak, row, r, rows, rank)
+        left = load_scaled(up, rank_strengths, 1 / peak, row, r, rows, rank, rank)
     if HADAMARD:
         hadamard_strength, hadamard_rank = tl.load(strengths + tl.load(table)), aligned(table + 1)
         up_one = load_block(factors + aligned(table + 2), row, short, rows, hadamard_rank, hadamard_rank, 1)
@@ -53,8 +53,10 @@ def adapted_weight(
     for step in tl.range(start, tl.minimum(start + steps, tiles), num_stages=STAGES):
         first = step * SIDE
         column = first + tl.arange(0, SIDE)
-        word, scale, zero = load_stored(codes, scales, zeros, row, first, rows, columns, group, FORMAT, BITS, SIDE, RUN)
-        tile = decode(word, scale, zero, zeros is None, FORMAT, BITS, RUN)
+        word, scale, zero = load_stored(
+            codes, scales, zeros, row, first, rows, columns, group, scale_stride, FORMAT, BITS, SIDE, RUN
+        )
+        tile = decode(word, scale, zero, zeros, levels, FORMAT, BITS, EXPONENT, RUN)
         if svd_up is not None:
             right = load_block(svd_down, short, column, svd_rank, columns, svd_rank_stride, svd_column_stride)
             tile = tl.dot(svd_left, right, tile)

@@ -21,10 +21,10 @@ def load_block(matrix, row, column, rows, columns, row_stride, column_stride):
 
 
 @triton.jit
-def add_product(tile, up, down, row, column, rows, columns, rank, down_rank_stride, down_column_stride):
+def add_product(tile, up, down, row, column, rows, columns, rank, up_stride, down_rank_stride, down_column_stride):
     for start in range(0, rank, 32):
         r = start + tl.arange(0, 32)
-        left = load_block(up, row, r, rows, rank, rank, 1)
+        left = load_block(up, row, r, rows, rank, up_stride, 1)
         tile = tl.dot(left, load_block(down, r, column, rank, columns, down_rank_stride, down_column_stride), tile)
     return tile
 
@@ -42,21 +42,23 @@ def peak_strength(up, strengths, rank):
 
 
 @triton.jit
-def load_scaled(up, strengths, shrink, row, r, rows, rank):
+def load_scaled(up, strengths, shrink, row, r, rows, rank, stride):
     """A block of up · diag(strengths) · shrink, in up's dtype."""
     strength = tl.load(strengths + r, mask=r < rank, other=0.0) * shrink
-    return (load_block(up, row, r, rows, rank, rank, 1).to(tl.float32) * strength[None, :]).to(up.dtype.element_ty)
+    return (load_block(up, row, r, rows, rank, stride, 1).to(tl.float32) * strength[None, :]).to(up.dtype.element_ty)
 
 
 @triton.jit
-def add_low_rank(tile, up, down, strengths, row, column, rows, columns, rank, down_rank_stride, down_column_stride):
+def add_low_rank(
+    tile, up, down, strengths, row, column, rows, columns, rank, up_stride, down_rank_stride, down_column_stride
+):
     """tile + up · diag(strengths) · down."""
     peak = peak_strength(up, strengths, rank)
     shrink = 1 / peak
     tile *= shrink
     for start in range(0, rank, 32):
         r = start + tl.arange(0, 32)
-        left = load_scaled(up, strengths, shrink, row, r, rows, rank)
+        left = load_scaled(up, strengths, shrink, row, r, rows, rank, up_stride)
         tile = tl.dot(left, load_block(down, r, column, rank, columns, down_rank_stride, down_column_stride), tile)
     return tile * peak
 

@@ -16,6 +16,7 @@ import triton.language as tl
 
 from loragraft.kernels.decoders import decode, load_stored
 from loragraft.kernels.packing import ENTRY_SIZE
+from loragraft.kernels.rotation import rotate
 from loragraft.kernels.tiles import (
     add_low_rank,
     add_product,
@@ -83,7 +84,7 @@ def _kronecker(
     if FACTORED:
         down, rank = factors + aligned(entry + 12), aligned(entry + 13)
         inner = tl.full((row.shape[0], WIDTH), 0.0, tl.float32)
-        inner = add_product(inner, w2, down, source_row % height, within, height, width, rank, width, 1)
+        inner = add_product(inner, w2, down, source_row % height, within, height, width, rank, rank, width, 1)
     else:
         inner = tl.load(w2 + (source_row % height * width)[:, None] + within[None, :]).to(tl.float32)
     by_row = tl.load(strengths + tl.load(entry)) * load_gains(factors, aligned(entry + 1), row, rows, 1.0)
@@ -92,28 +93,39 @@ def _kronecker(
     )
 
 
-@triton.jit(do_not_specialize=["rows", "group", "hadamards", "kroneckers", "factored", "gains"])
+@triton.jit(
+    do_not_specialize=["rows", "group", "scale_stride", "hadamards", "kroneckers", "factored", "gains", "first_gain"]
+)
 def adapted_weight(
-    out, codes, scales, zeros, rows, columns, group,
+    out, codes, scales, zeros, levels, group, scale_stride, rows, columns,
     svd_up, svd_down, svd_rank, svd_rank_stride, svd_column_stride,
     up, down, rank_strengths, rank,
-    factors, table, strengths, hadamards, kroneckers, factored, gains,
-    FORMAT: tl.constexpr, BITS: tl.constexpr,
-    RUN: tl.constexpr, KRONECKER_RUN: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
+    factors, table, strengths, hadamards, kroneckers, factored, gains, first_gain,
+    FORMAT: tl.constexpr, BITS: tl.constexpr, EXPONENT: tl.constexpr, RUN: tl.constexpr,
+    ROTATION: tl.constexpr, KRONECKER_RUN: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
-    """out = (decoded codes + svd_up · svd_down) ⊙ (1 + Σ gains) + Σ terms."""
+    """out = rotate(decoded codes + svd_up · svd_down) ⊙ (1 + Σ gains) + Σ terms."""
     first = tl.program_id(0) * WIDTH
     column = first + tl.arange(0, WIDTH)
     row = tl.program_id(1) * HEIGHT + tl.arange(0, HEIGHT)
-    # The codes are asked for first and decoded last: they arrive meanwhile, and packed they take few registers.
-    word, scale, zero = load_stored(codes, scales, zeros, row, first, rows, columns, group, FORMAT, BITS, WIDTH, RUN)
+    word, scale, zero = load_stored(
+        codes, scales, zeros, row, first, rows, columns, group, scale_stride, FORMAT, BITS, WIDTH, RUN
+    )
+    # Where they can be, the codes are decoded last: they arrive meanwhile, and packed they take few registers.
+    DECODE_FIRST: tl.constexpr = ROTATION > 0 or (gains is not None and svd_up is not None)
     tile = tl.full((HEIGHT, WIDTH), 0.0, tl.float32)
-    if up is not None:
-        tile = add_low_rank(tile, up, down, rank_strengths, row, column, rows, columns, rank, columns, 1)
-    if svd_up is not None and gains is None:
+    if DECODE_FIRST:
+        tile = decode(word, scale, zero, zeros, levels, FORMAT, BITS, EXPONENT, RUN)
+    if svd_up is not None:
         tile = add_product(
-            tile, svd_up, svd_down, row, column, rows, columns, svd_rank, svd_rank_stride, svd_column_stride
+            tile, svd_up, svd_down, row, column, rows, columns, svd_rank, svd_rank, svd_rank_stride, svd_column_stride
         )
+    if ROTATION > 0:
+        tile = rotate(tile, out.dtype.element_ty, ROTATION)
+    if DECODE_FIRST and gains is not None:
+        tile *= _total_gain(factors, table + first_gain * ENTRY, strengths, gains, row, column, rows, columns)
+    if up is not None:
+        tile = add_low_rank(tile, up, down, rank_strengths, row, column, rows, columns, rank, rank, columns, 1)
     entry = table
     if hadamards is not None:
         for _ in range(hadamards):
@@ -127,12 +139,10 @@ def adapted_weight(
         for _ in range(factored):
             tile += _kronecker(factors, table, entry, strengths, row, first, rows, columns, True, WIDTH, KRONECKER_RUN)
             entry += ENTRY
-    base = decode(word, scale, zero, zeros is None, FORMAT, BITS, RUN)
-    if gains is not None:
-        if svd_up is not None:
-            base = add_product(
-                base, svd_up, svd_down, row, column, rows, columns, svd_rank, svd_rank_stride, svd_column_stride
-            )
-        base *= _total_gain(factors, entry, strengths, gains, row, column, rows, columns)
+    if not DECODE_FIRST:
+        base = decode(word, scale, zero, zeros, levels, FORMAT, BITS, EXPONENT, RUN)
+        if gains is not None:
+            base *= _total_gain(factors, table + first_gain * ENTRY, strengths, gains, row, column, rows, columns)
+        tile += base
     at = out + row[:, None].to(tl.int64) * columns + column[None, :]
-    tl.store(at, (base + tile).to(out.dtype.element_ty), mask=(row[:, None] < rows) & (column[None, :] < columns))
+    tl.store(at, tile.to(out.dtype.element_ty), mask=(row[:, None] < rows) & (column[None, :] < columns))

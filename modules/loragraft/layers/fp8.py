@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from loragraft.kernels.route import Fused
+from loragraft.layers.fp8_fused import CastFused, RowScaledReader, casting_hook
 from loragraft.layers.generic import declared_dtype, nearby_dtype
 from loragraft.layers.plain import STOCK, PlainLayer
-from loragraft.layers.subclasses import plain_tensors
+from loragraft.layers.subclasses import class_names, plain_tensors
 from loragraft.routes import offload
 from loragraft.routes.base import Route
 from loragraft.routes.branch import Branch
@@ -30,21 +32,24 @@ class CastLayer(PlainLayer):
     def matches(cls, module: Any) -> bool:
         if not isinstance(module, STOCK):
             return False
-        hook = _casting_hook(module)
+        hook = casting_hook(module)
         return _is_fp8(hook.storage_dtype) if hook is not None else _other_tensors(module) == set()
 
     @property
     def dtype(self) -> torch.dtype:
-        return getattr(_casting_hook(self.module), "compute_dtype", None) or super().dtype
+        return getattr(casting_hook(self.module), "compute_dtype", None) or super().dtype
 
     @property
     def routes(self) -> Sequence[Route]:
         # Without the hook the layer casts for itself (ComfyUI's), and would round a weight that was swapped in.
-        return (Branch(),) if _casting_hook(self.module) is None else super().routes
+        if casting_hook(self.module) is None:
+            return (Branch(),)
+        is_stock = type(self.module).forward is torch.nn.Linear.forward and self.caller is self.module
+        return (CastFused(), *super().routes) if is_stock else super().routes
 
     def identity(self) -> Sequence[Tensor]:
         (weight,) = plain_tensors(offload.stored(self.module, "weight"))
-        hook = _casting_hook(self.module)
+        hook = casting_hook(self.module)
         return (weight if hook is None else weight.to(hook.storage_dtype),)  # a forward leaves it upcast until it ends
 
 
@@ -64,6 +69,12 @@ class ScaledLayer(Layer):
     def dtype(self) -> torch.dtype:
         return declared_dtype(self.module) or nearby_dtype(self.lineage) or super().dtype
 
+    @property
+    def routes(self) -> Sequence[Route]:
+        # transformers' layer always multiplies in fp8, which a branch leaves to it, and other forwards are unknown.
+        is_known = "BFLFP8RLinear" in class_names(self.module)
+        return (Fused(RowScaledReader()), *super().routes) if is_known else super().routes
+
     def dequantize(self) -> Tensor:
         module = self.module
         scale = next(scale for name in WEIGHT_SCALES if (scale := getattr(module, name, None)) is not None)
@@ -78,10 +89,6 @@ class ScaledLayer(Layer):
 
 def _is_fp8(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point and dtype.itemsize == 1
-
-
-def _casting_hook(module: Any) -> Any:
-    return getattr(vars(module).get("_diffusers_hook"), "hooks", {}).get("layerwise_casting")
 
 
 def _other_tensors(module: Any) -> set[str] | None:
