@@ -23,30 +23,23 @@ class Bench:
     def noise(self, *shape: int, size: float = 1.0) -> torch.Tensor:
         return torch.randn(shape, device=self.device, dtype=DTYPE) * size
 
-    def quantized(self, kind: type, matmul: bool = False, **config: object) -> torch.nn.Module:
+    def unquantized(self, kind: type, **config: object) -> torch.nn.Module:
         with torch.device(self.device):
             model = kind(**config)
-        torch.nn.Module.to(model, DTYPE).requires_grad_(False).eval()
-        return sdnq.sdnq_post_load_quant(model, weights_dtype="uint4", use_quantized_matmul=matmul)
+        return torch.nn.Module.to(model, DTYPE).requires_grad_(False).eval()
 
-    def flux(self, matmul: bool = False) -> torch.nn.Module:
-        """Four double and eight single blocks of FLUX.1."""
-        double, single, heads = (1, 2, 1) if self.tiny else (4, 8, 24)
-        return self.quantized(
-            diffusers.FluxTransformer2DModel,
-            matmul,
-            num_layers=double,
-            num_single_layers=single,
-            num_attention_heads=heads,
-        )
+    def quantized(self, kind: type, **config: object) -> torch.nn.Module:
+        return sdnq.sdnq_post_load_quant(self.unquantized(kind, **config), weights_dtype="uint4")
 
-    def whole_flux(self) -> torch.nn.Module:
-        """FLUX.1's 19 and 38 blocks, each with the codes of one block."""
-        model = self.flux()
-        counts = (2, 3) if self.tiny else (19, 38)
-        for blocks, count in zip((model.transformer_blocks, model.single_transformer_blocks), counts, strict=True):
-            blocks.extend([twin(blocks[-1]) for _ in range(count - len(blocks))])
-        return model
+    def short_flux(self) -> torch.nn.Module:
+        """One double and two single blocks of FLUX.1, not quantized."""
+        config = {"num_layers": 1, "num_single_layers": 2, "num_attention_heads": 2 if self.tiny else 24}
+        return self.unquantized(diffusers.FluxTransformer2DModel, **config)
+
+    def flux(self, double: int, single: int) -> torch.nn.Module:
+        """FLUX.1 at uint4 with so many blocks, most of them with the same codes."""
+        model = sdnq.sdnq_post_load_quant(self.short_flux(), weights_dtype="uint4")
+        return lengthened(model, *((2, 3) if self.tiny else (double, single)))
 
     def flux_inputs(self, image: int, text: int) -> dict:
         image, text = (32, 8) if self.tiny else (image, text)
@@ -59,23 +52,9 @@ class Bench:
             "txt_ids": self.noise(text, 3),
         }
 
-    def qwen(self) -> torch.nn.Module:
-        """Eight blocks of Qwen-Image."""
-        blocks, heads = (1, 1) if self.tiny else (8, 24)
-        return self.quantized(diffusers.QwenImageTransformer2DModel, num_layers=blocks, num_attention_heads=heads)
-
-    def qwen_inputs(self) -> dict:
-        side, text = (6, 8) if self.tiny else (64, 128)
-        return {
-            "hidden_states": self.noise(1, side * side, 64),
-            "encoder_hidden_states": self.noise(1, text, 3584),
-            "timestep": torch.full((1,), 0.5, device=self.device),
-            "img_shapes": [[(1, side, side)]],
-        }
-
     def sdxl(self) -> torch.nn.Module:
         """SDXL's UNet, with four blocks in place of ten in its deepest transformers, and no pooled embedding."""
-        return self.quantized(
+        return self.unquantized(
             diffusers.UNet2DConditionModel,
             block_out_channels=(32, 32, 128) if self.tiny else (320, 640, 1280),
             transformer_layers_per_block=1 if self.tiny else (1, 2, 4),
@@ -120,26 +99,44 @@ class Bench:
 
 
 def targets(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
-    """Every quantized linear in a transformer block, modulation included."""
+    """Every linear in a transformer block, modulation included."""
     return {
         name: layer
         for name, layer in model.named_modules()
-        if hasattr(layer, "sdnq_dequantizer") and "transformer_blocks" in name
+        if hasattr(layer, "in_features") and "transformer_blocks" in name
     }
 
 
-def twin(model: torch.nn.Module) -> torch.nn.Module:
-    """A copy with modules of its own and the same tensors, so that variants can take turns."""
-    return copy.deepcopy(model, {id(tensor): tensor for tensor in model.parameters()})
+def twin(model: torch.nn.Module, own_parameters: bool = False) -> torch.nn.Module:
+    """A copy with modules of its own and the same memory, so that variants can take turns.
+
+    With `own_parameters`, casting or quantizing it leaves the model alone.
+    """
+    shared = {id(tensor): tensor for tensor in model.parameters()}
+    if own_parameters:
+        shared = {key: torch.nn.Parameter(tensor.data, requires_grad=False) for key, tensor in shared.items()}
+    return copy.deepcopy(model, shared)
+
+
+def lengthened(flux: torch.nn.Module, double: int, single: int) -> torch.nn.Module:
+    for blocks, count in ((flux.transformer_blocks, double), (flux.single_transformer_blocks, single)):
+        blocks.extend([twin(blocks[-1]) for _ in range(count - len(blocks))])
+    return flux
 
 
 def with_channel(model: torch.nn.Module, path: Path) -> torch.nn.Module:
-    """SD.Next's way: the LoRA's factors become SDNQ's own SVD factors."""
+    """SD.Next's way: the LoRA's factors join SDNQ's own SVD factors. A layer that SDNQ left in float gets none."""
     tensors = load_file(path, device=str(model.device))
     for name, layer in targets(model).items():
+        if not hasattr(layer, "sdnq_dequantizer"):
+            continue
         up, down = tensors[f"{name}.lora_B.weight"], tensors[f"{name}.lora_A.weight"]
         matmul = layer.sdnq_dequantizer.use_quantized_matmul
-        pair = sdnq.quant_utils.prepare_svd_for_matmul(*((up.T, down.T) if matmul else (up, down)), matmul)
+        if matmul:
+            up, down = up.T, down.T
+        if layer.svd_up is not None:
+            up, down = torch.cat([layer.svd_up, up], 0 if matmul else 1), torch.cat([layer.svd_down, down], int(matmul))
+        pair = sdnq.quant_utils.prepare_svd_for_matmul(up, down, matmul)
         layer.svd_up, layer.svd_down = (torch.nn.Parameter(factor, requires_grad=False) for factor in pair)
     return model
 
