@@ -42,6 +42,8 @@ LOW_RANK = {"LoRA", "GLoRA", "DoRA", "IA3"}
 THROUGH_THE_LAYER = {"DoRA", "IA3", "OFT", "BOFT"}
 """These rescale or rotate what the layer computes, its input's quantization noise included."""
 CELLS = ("exact", "SVD", "branch")
+FUSED = ("sdnq-uint4-bf16", "gguf-q8-bf16", "bnb-fp4-bf16", "fp8-cast-e5m2-bf16", "fp8-row-scales")
+"""A layer of each kind that has the fused route."""
 RANK, SIZE = 8, 0.25
 FLOAT32 = 2e-3
 """Of the change."""
@@ -66,7 +68,7 @@ def table():
     return {
         (kind, route): dict(zip(header[2:], cells, strict=True))
         for name, route, *cells in rows
-        for kind in (every_kind if name == "every kind below" else [name])
+        for kind in (every_kind if name == "every kind below" else name.split(", "))
     }
 
 
@@ -148,12 +150,13 @@ def test_family_on_kind(tmp_path, name, family):
 @pytest.mark.parametrize("family", FAMILIES)
 @torch.no_grad()
 def test_family_on_the_fused_route(tmp_path, kernels, family):  # noqa: F811
-    Case("sdnq-uint4-bf16", family, tmp_path).follow_the_table("fused", "auto")
+    name = FUSED[list(FAMILIES).index(family) % 4]  # the code that adds terms is the same for all
+    Case(name, family, tmp_path).follow_the_table("fused", "auto")
 
 
 def test_the_table_has_every_kind_route_and_family_and_no_other():
-    tested = {(kind.kind, route) for kind in KINDS.values() for route in kind.routes} | {("sdnq", "fused")}
-    assert set(table()) == tested
+    tested = {(kind.kind, route) for kind in KINDS.values() for route in kind.routes}
+    assert set(table()) == tested | {(KINDS[name].kind, "fused") for name in FUSED}
     assert {kind for kind, _ in tested} == {kind.kind for kind in kinds.KINDS}
     assert all(set(row) == set().union(*FAMILIES.values()) for row in table().values())
     assert set(oracles.ONE_OF_EACH) <= set(FAMILIES)
@@ -163,4 +166,6 @@ def test_the_table_has_every_kind_route_and_family_and_no_other():
 def test_a_kind_has_the_routes_in_the_table(name):
     layer = discover(built(name)[0]).layers[0]
     assert layer.kind == KINDS[name].kind
-    assert {(layer.kind, route.name) for route in layer.routes} == {key for key in table() if key[0] == layer.kind}
+    in_the_table = {route for kind, route in table() if kind == layer.kind}
+    has_its_own_forward = name in ("fp8-self-cast", "fp8-block-scales", "fp8-one-scale")
+    assert {route.name for route in layer.routes} == in_the_table - ({"fused"} if has_its_own_forward else set())
