@@ -37,7 +37,7 @@ def check(case):
             assert (found - expected).abs().max() < step * expected.abs().max()
 
 
-@pytest.mark.parametrize(("name", "dtype"), zip(GGUF_FORMATS, cycle([BF16, F16])))
+@pytest.mark.parametrize(("name", "dtype"), [*zip(GGUF_FORMATS, cycle([BF16, F16]))])
 def test_gguf(name, dtype):
     columns = 768 if name == "Q6_K" else 512 if name[-1] in "KS" else 192  # 3 blocks: rows start inside a word
     check(gguf_case(10, columns, name, dtype))
@@ -50,13 +50,11 @@ def test_gguf_rows_that_end_inside_a_tile(name):
 
 @pytest.mark.parametrize(
     ("weights_dtype", "dtype"),
-    zip(
-        [
-            *("uint2", "int2", "uint3", "int3", "uint5", "int5", "uint6", "int6", "uint7", "int7"),
-            *("float8_e4m3fn", "float8_e5m2", "float6_e3m2fn", "float4_e2m1fn", "float5_e2m3fnu"),
-        ],
-        cycle([BF16, BF16, F16]),
-    ),
+    [
+        *((f"{sign}int{bits}", BF16 if sign else F16) for sign in ("u", "") for bits in (2, 3, 5, 6, 7)),
+        *((name, BF16) for name in ("float8_e4m3fn", "float6_e3m2fn", "float4_e2m1fn")),
+        *((name, F16) for name in ("float8_e5m2", "float5_e2m3fnu")),
+    ],
 )
 def test_sdnq(weights_dtype, dtype):
     check(Case(10, 128, weights_dtype, dtype))
@@ -94,7 +92,7 @@ def test_every_code_of_every_sdnq_float(name):
     torch.testing.assert_close(found[finite], expected[finite], rtol=1e-6, atol=1e-8)
 
 
-@pytest.mark.parametrize(("size", "dtype"), zip(ROTATIONS, cycle([BF16, F16])))
+@pytest.mark.parametrize(("size", "dtype"), [*zip(ROTATIONS, cycle([BF16, F16]))])
 def test_sdnq_hadamard(size, dtype):
     options = {"use_hadamard": True, "hadamard_group_size": size, "use_svd": size in (32, 256), "svd_rank": 4}
     case = Case(10, max(96, 2 * size), dtype=dtype, **options)
