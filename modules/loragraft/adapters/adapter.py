@@ -62,15 +62,14 @@ class Adapter:
     def _by_site(self, reader: TensorReader, max_rank: int | None) -> Iterator[tuple[Site, Delta]]:
         """A fused layer may get its parts from several groups, and waits for the last of them."""
         builder = DeltaBuilder(self._contents, self._scales, reader, self._warn, max_rank)
-        awaited = Counter(site for binding in self._bindings for site in self._sites(binding))
+        awaited = Counter(site for binding in self._bindings for site in _sites(binding))
         pending: dict[Site, Delta] = {}
         changed = False
         for binding, values in builder.read(self._bindings):
             for span, delta in self._build(builder, binding, values):
-                for place in self._places(span):
-                    placed = place.place(delta)
-                    pending[place.site] = diff.added(pending[place.site], placed) if place.site in pending else placed
-            for site in self._sites(binding):
+                placed = span.place(delta)
+                pending[span.site] = diff.added(pending[span.site], placed) if span.site in pending else placed
+            for site in _sites(binding):
                 awaited[site] -= 1
                 if not awaited[site] and site in pending:
                     changed = True
@@ -90,13 +89,6 @@ class Adapter:
                 if (member.group.entries[0].key, str(misfit)) not in self.skipped:
                     self._contents.skip(member.group, str(misfit))
             return []
-
-    def _sites(self, binding: Binding) -> dict[Site, None]:
-        return dict.fromkeys(place.site for span in binding.target.spans for place in self._places(span))
-
-    def _places(self, span: RowSpan) -> list[RowSpan]:
-        copy = self._components.names[span.site.component].copies.get(span.site)
-        return [span, RowSpan(copy.site, copy.start + span.start, copy.start + span.stop)] if copy else [span]
 
     def _warn(self, text: str) -> None:
         if text not in self.warnings:
@@ -127,3 +119,7 @@ class Adapter:
             return f"load the size or version of {name} that it was trained on"
         article = "an" if re.match("[AEIO]|SD|LTX", name) else "a"
         return f"load {article} {name} model"
+
+
+def _sites(binding: Binding) -> dict[Site, None]:
+    return dict.fromkeys(span.site for span in binding.target.spans)

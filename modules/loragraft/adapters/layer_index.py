@@ -57,18 +57,6 @@ class LayerIndex:
         flat = unwrapped(flat)
         return self._find_flat(flat, interleaved) or self._find_flat(_WEIGHT_NAME.sub("", flat), interleaved)
 
-    @cached_property
-    def copies(self) -> dict[Site, RowSpan]:
-        """Where a layer's rows are held a second time: `fuse_qkv_projections` keeps the parts, unused."""
-        copies: dict[Site, RowSpan] = {}
-        for name, fused in self._sites.items():
-            parent, _, leaf = name.rpartition(".")
-            parts = [self._sites.get(f"{parent}.{part}".lstrip(".")) for part in _FUSED.get(leaf, ())]
-            sites = [site for site in parts if site]
-            if sites and sum(site.shape[0] for site in sites) == fused.shape[0]:
-                copies.update(zip(sites, _spans(fused, (site.shape[0] for site in sites)), strict=True))
-        return copies
-
     def _by_heads(self, flat: str) -> TargetRows | None:
         """ComfyUI's class has the fused layer under the file's own name, but with all of q's rows first."""
         if self.recognised is None or not re.search(self.recognised[0].classes, self._class_name):
