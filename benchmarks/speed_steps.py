@@ -73,7 +73,7 @@ SETUPS = {
     "fp8-torch": Setup("No Triton: fp8, cast", formats.to_cast_fp8, triton=False),
     "q4_k-torch": Setup("No Triton: GGUF Q4_K", _Q4_K, triton=False),
     "sdxl": Setup("SDXL, uint4 with SVD", _SVD, "sdxl", eager=True),
-    "sdxl-torch": Setup("No Triton: SDXL, uint4 with SVD", _SVD, "sdxl", triton=False),
+    "sdxl-torch": Setup("No Triton: SDXL, uint4 with SVD", _SVD, "sdxl", eager=True, triton=False),
 }
 
 
@@ -84,6 +84,7 @@ class Steps:
         self.setup, self.bench, self.folder = setup, bench, folder
         if not setup.triton:
             mock.patch.object(devices, "has_matrix_units", return_value=False).start()
+            mock.patch.object(sdnq.common, "use_torch_compile", False).start()
             torch.compiler.set_stance("force_eager")
         if setup.consumer:
             mock.patch.object(devices, "has_full_rate_floats", return_value=False).start()

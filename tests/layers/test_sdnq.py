@@ -14,6 +14,7 @@ from torch import nn
 
 import loragraft
 from loragraft.layers.discovery import discover
+from loragraft.layers.sdnq.decoder import SDNQDecoder
 from tests.support.models import error, snapshot
 
 LIMIT = 2e-3
@@ -196,6 +197,25 @@ def test_matmul_may_be_switched_under_an_adapter(tmp_path, route):
     hosted = model.layer(x)
     graft.apply({})
     assert error(hosted - model.layer(x), x @ change.T) < LIMIT
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({"weights_dtype": name} for name in (*WIDTHS[:16], *FLOATS, "float5_e2m3fnu")),
+        *(OPTIONS[name] for name in ("svd", "hadamard", "svd, hadamard", "codebook", "quantized scales")),
+        {"group_size": -1},
+        {"dequantize_fp32": False},
+    ],
+    ids=str,
+)
+@torch.no_grad()
+def test_the_in_place_route_starts_from_the_bits_that_sdnq_decodes(options, device):
+    _, model, _ = quantized("linear", torch.bfloat16, **options)
+    layer, x = model.layer.to(device), torch.eye(256, dtype=torch.bfloat16, device=device)
+    weight, bias, up, down = SDNQDecoder().decode(layer, x)
+    assert torch.equal(nn.functional.linear(x, weight if up is None else weight.addmm_(up, down), bias), layer(x))
 
 
 @pytest.mark.skipif("SDNEXT_DIR" not in os.environ, reason="SDNEXT_DIR names no SD.Next checkout")

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from loragraft.layers.sdnq.codes import code_tensors
+from loragraft.layers.sdnq.decoder import SDNQDecoder
 from loragraft.layers.sdnq.fold import SDNQFold, rotate
 from loragraft.layers.sdnq.fused import SDNQFused
 from loragraft.routes.base import Route
-from loragraft.routes.in_place import DecodedWeight, WeightDecoder
+from loragraft.routes.in_place import WeightDecoder
 from loragraft.routes.layer import Layer
 
 
@@ -32,7 +33,7 @@ class SDNQLayer(Layer):
         return (SDNQFused(), *self.torch_routes(), SDNQFold())
 
     def weight_decoder(self) -> WeightDecoder:
-        return _SDNQDecoder()
+        return SDNQDecoder()
 
     def dequantize(self) -> Tensor:
         module, device = self.module, self.device
@@ -56,23 +57,3 @@ class SDNQLayer(Layer):
             up, down = module.svd_up.to(device, torch.float32), module.svd_down.to(device, torch.float32)
             weight = weight + (up.T @ down.T if dequantizer.use_quantized_matmul else up @ down)
         return rotate(weight, dequantizer.hadamard_group_size) if dequantizer.use_hadamard else weight
-
-
-class _SDNQDecoder(WeightDecoder):
-    """Calls the layer's own dequantizer, which is compiled where SDNQ can compile."""
-
-    def applies(self, module: Any) -> bool:
-        return not module.sdnq_dequantizer.use_quantized_matmul
-
-    def has_factors(self, module: Any) -> bool:
-        """With Hadamard they belong to the rotated weight, so the dequantizer has to add them."""
-        dequantizer, up = module.sdnq_dequantizer, module.svd_up
-        return up is not None and up.dtype == dequantizer.result_dtype and not dequantizer.use_hadamard
-
-    def decode(self, module: Any, x: Tensor) -> DecodedWeight:
-        stored = {"zero_point": None} | code_tensors(module)
-        if self.has_factors(module):
-            weight = module.sdnq_dequantizer(**stored, svd_up=None, svd_down=None)
-            return DecodedWeight(weight, module.bias, module.svd_up, module.svd_down)
-        weight = module.sdnq_dequantizer(**stored, svd_up=module.svd_up, svd_down=module.svd_down)
-        return DecodedWeight(weight, module.bias)
