@@ -26,7 +26,7 @@ def test_says_what_a_large_file_is_without_torch(tmp_path):
 
 
 def test_with_a_model_says_what_would_be_hosted_and_reads_no_value(tmp_path, capsys, monkeypatch):
-    monkeypatch.delattr(TensorReader, "read")
+    monkeypatch.delattr(TensorReader, "_opened")
     absent = pair(Q.replace(".0.", ".9."), 256, 256)[0]
     command = ["inspect", str(save(tmp_path, pair(Q, 256, 256)[0] | absent)), "--model", str(demo.MODEL)]
     assert main([*command, "--json"]) == 0

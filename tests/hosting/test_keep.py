@@ -9,7 +9,7 @@ import loragraft
 from loragraft import Settings, Use
 from loragraft.graft import ShellGraft
 from loragraft.host import DiffusersHost
-from loragraft.hosting import planner
+from loragraft.hosting import download, planner
 from loragraft.layers.sdnq.fold import SDNQFold
 from loragraft.layers.sdnq.layer import SDNQLayer
 from loragraft.routes.branch import Branch
@@ -171,3 +171,18 @@ def test_old_parameters_are_told_apart_by_whether_they_compress_alike(monkeypatc
 def test_bad_settings_are_refused_by_name(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         Settings(**options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_factors_that_threads_bring_to_the_host_are_the_solvers(path, monkeypatch, dtype):
+    model = nn.Sequential(*(float_linear(1024, 1024, seed=seed) for seed in range(40))).to("cuda", dtype)
+    write_lokr(path, model, map(str, range(40)))
+    monkeypatch.setattr(download, "SLAB_BYTES", 1 << 20)
+    monkeypatch.setattr(download, "WAITING_BYTES", 1 << 20)
+    x, outputs = torch.randn(9, 1024, device="cuda", dtype=dtype), []
+    for to_host in (download.Downloader.to_host, lambda self, tensor: tensor.cpu()):
+        monkeypatch.setattr(download.Downloader, "to_host", to_host)
+        attach(model, mode="svd", rank=100).apply({path: 1.0})
+        outputs.append(torch.stack([layer(x) for layer in model]))
+    assert torch.equal(*outputs)

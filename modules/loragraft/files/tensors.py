@@ -1,8 +1,11 @@
-"""Reads tensors' values. The file is open only within a call, and is never mapped."""
+"""Reads tensors' values. The file is open only while a batch is read, and is never mapped."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import BinaryIO
+from contextlib import contextmanager
+from functools import partial
+from io import BufferedReader
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -13,6 +16,8 @@ from loragraft.files.pickles import load_pickle
 THREADS, THREAD_BYTES = 4, 4_000_000
 """At most THREADS read at once, one per THREAD_BYTES: filling new memory is about half of a LoRA's first use."""
 BATCH_BYTES = 64_000_000
+PendingRead = Callable[[], dict[str, Tensor]]
+"""Waits for a batch that is being read, and gives its values."""
 
 
 class TensorReader:
@@ -23,49 +28,64 @@ class TensorReader:
         self._unpickled: dict[str, Tensor] | None = None
 
     def read(self, entries: Iterable[TensorInfo]) -> dict[str, Tensor]:
-        wanted = list(entries)
-        threads = min(THREADS, len(wanted), sum(entry.size for entry in wanted) // THREAD_BYTES)
-        if threads < 2 or self._header.pickled:
-            found = self._read_all(wanted)
-        else:
-            with ThreadPoolExecutor(threads) as pool:
-                parts = pool.map(self._read_all, (wanted[first::threads] for first in range(threads)))
-                found = {key: tensor for part in parts for key, tensor in part.items()}
-        return {entry.key: _computable(found[entry.key]) for entry in wanted}
+        (values,) = self.read_each([list(entries)])
+        return values
 
     def read_each(self, groups: Iterable[list[TensorInfo]]) -> Iterator[dict[str, Tensor]]:
-        """Each group's values in turn. About BATCH_BYTES are read at once."""
-        for batch in _batches(groups):
-            values = self.read(entry for group in batch for entry in group)
-            yield from ({entry.key: values[entry.key] for entry in group} for group in batch)
-            del values  # before the next batch is read
+        """Each group's values in turn. About BATCH_BYTES are read at once, while the caller works on those before."""
+        with ThreadPoolExecutor(THREADS) as pool:
+            started = ((batch, self._start([*chain(*batch)], pool)) for batch in _batches(groups))
+            following = next(started, None)
+            while following is not None:
+                batch, values = following[0], following[1]()
+                following = next(started, None)
+                yield from ({entry.key: values[entry.key] for entry in group} for group in batch)
+                del values
 
-    def _read_all(self, entries: list[TensorInfo]) -> dict[str, Tensor]:
+    def _start(self, entries: list[TensorInfo], pool: ThreadPoolExecutor) -> PendingRead:
+        if self._header.pickled:
+            return partial(self._from_pickle, entries)
+        # Allocated on this thread: glibc gives each other thread a heap of its own, and can't return all of those.
+        buffers = [(entry, torch.empty(entry.size, dtype=torch.uint8, device="cpu")) for entry in entries]
+        threads = max(1, min(THREADS, len(entries), sum(entry.size for entry in entries) // THREAD_BYTES))
+        fills = [pool.submit(self._fill, buffers[first::threads]) for first in range(threads)]
+
+        def finish() -> dict[str, Tensor]:
+            for fill in fills:
+                fill.result()
+            return {e.key: _computable(raw.view(getattr(torch, e.dtype)).view(e.shape)) for e, raw in buffers}
+
+        return finish
+
+    def _fill(self, buffers: list[tuple[TensorInfo, Tensor]]) -> None:
+        with self._opened() as file:
+            for entry, raw in buffers:
+                file.seek(entry.start)
+                if file.readinto(raw.numpy()) != entry.size:
+                    raise damaged(self._header.path, f"cut short within {entry.key!r}")
+
+    def _from_pickle(self, entries: list[TensorInfo]) -> dict[str, Tensor]:
+        with self._opened():
+            if self._unpickled is None:
+                self._unpickled, _ = load_pickle(self._header, "cpu")
+            return {entry.key: _computable(self._unpickled[entry.key].contiguous()) for entry in entries}
+
+    @contextmanager
+    def _opened(self) -> Iterator[BufferedReader]:
         path = self._header.path
         try:
             with path.open("rb") as file:
                 self._header.check_unchanged()
-                return {entry.key: self._read(file, entry) for entry in entries}
+                yield file
         except OSError as error:
             raise refusal(path, f"cannot be read ({error.strerror})") from error
-
-    def _read(self, file: BinaryIO, entry: TensorInfo) -> Tensor:
-        if self._header.pickled:
-            if self._unpickled is None:
-                self._unpickled, _ = load_pickle(self._header, "cpu")
-            return self._unpickled[entry.key].contiguous()
-        raw = torch.empty(entry.size, dtype=torch.uint8, device="cpu")
-        file.seek(entry.start)
-        if file.readinto(raw.numpy()) != entry.size:  # type: ignore[attr-defined]
-            raise damaged(self._header.path, f"cut short within {entry.key!r}")
-        return raw.view(getattr(torch, entry.dtype)).view(entry.shape)
 
 
 class MetaTensorReader(TensorReader):
     """Gives empty tensors on the meta device, so that `inspect` can build terms from the header alone."""
 
-    def read(self, entries: Iterable[TensorInfo]) -> dict[str, Tensor]:
-        return {
+    def _start(self, entries: list[TensorInfo], pool: ThreadPoolExecutor) -> PendingRead:
+        return lambda: {
             entry.key: torch.empty(entry.shape, dtype=_computed_in(getattr(torch, entry.dtype)), device="meta")
             for entry in entries
         }

@@ -20,6 +20,7 @@ from loragraft.deltas.axis import take
 from loragraft.errors import AdapterError
 from loragraft.hosting import widening
 from loragraft.hosting.compression import Compressed, CompressionJob, compress
+from loragraft.hosting.download import Downloader
 from loragraft.hosting.origin import origin_warnings
 from loragraft.hosting.planner import FileBudget, Planner, is_full, meta_factors
 from loragraft.hosting.ram import available_bytes, return_freed_memory
@@ -63,8 +64,8 @@ class WeightChange:
         terms = [term for term in self.delta.terms if not (isinstance(term, Relative) and term.is_gain)]
         return sum(term.max_rank for term in terms)
 
-    def with_result(self, result: Compressed) -> WeightChange:
-        terms = (*self.delta.terms, *_for_cache(result.terms, self.layer))
+    def with_result(self, result: Compressed, to_host: Callable[[Tensor], Tensor] | None = None) -> WeightChange:
+        terms = (*self.delta.terms, *_for_cache(result.terms, self.layer, to_host or _on_cpu))
         return replace(
             self,
             delta=Delta(terms, self.delta.bias),
@@ -184,8 +185,9 @@ def prepare_adapter(
         deltas = _counted(deltas, sum(1 for _ in adapter.outline()), progress)
     jobs = _cut_to_layers(adapter, deltas, entry, model, settings, changes)
     try:
-        for index, result in compress(jobs, calibration, settings):
-            changes[index], solved = changes[index].with_result(result), True
+        with Downloader() as downloader:
+            for index, result in compress(jobs, calibration, settings):
+                changes[index], solved = changes[index].with_result(result, downloader.to_host), True
     except AdapterError as error:
         if entry.path.name in str(error):
             raise
@@ -299,8 +301,8 @@ def _on_cpu(tensor: Tensor) -> Tensor:
     return tensor if tensor.is_meta else tensor.cpu()
 
 
-def _for_cache(terms: Iterable[Term], layer: Layer) -> tuple[Term, ...]:
+def _for_cache(terms: Iterable[Term], layer: Layer, to_host: Callable[[Tensor], Tensor] = _on_cpu) -> tuple[Term, ...]:
     terms = [term for term in terms if term.max_rank]
     if terms and layer.dtype == torch.float16:
         terms = [term if term.device.type == "meta" else term.balanced() for term in terms]
-    return tuple(term if all(tensor.is_cpu for tensor in term.tensors) else term.map(_on_cpu) for term in terms)
+    return tuple(term if all(tensor.is_cpu for tensor in term.tensors) else term.map(to_host) for term in terms)
