@@ -61,7 +61,7 @@ class TensorReader:
         with self._opened() as file:
             for entry, raw in buffers:
                 file.seek(entry.start)
-                if file.readinto(raw.numpy()) != entry.size:
+                if file.readinto(raw.numpy()) != entry.size:  # type: ignore[arg-type]
                     raise damaged(self._header.path, f"cut short within {entry.key!r}")
 
     def _from_pickle(self, entries: list[TensorInfo]) -> dict[str, Tensor]:

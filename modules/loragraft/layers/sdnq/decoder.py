@@ -42,7 +42,9 @@ def _dequantized(module: Any, up: Tensor | None, down: Tensor | None) -> Tensor:
     if up is not None and down is not None:
         weight = weight.addmm_(up, down).to(dequantizer.result_dtype)
     if dequantizer.use_hadamard:
-        return _sdnq_module(type(dequantizer), "quant_utils").rotate_hadamard(weight, dequantizer.hadamard_group_size)
+        return _sdnq_module(dequantizer.__module__, "quant_utils").rotate_hadamard(
+            weight, dequantizer.hadamard_group_size
+        )
     return weight
 
 
@@ -51,7 +53,7 @@ def _scales_directly(dequantizer: Any, codes: Tensor) -> bool:
     return (
         not torch.compiler.is_compiling()
         and (codes.is_cuda or codes.is_cpu)
-        and not _sdnq_module(type(dequantizer), "common").check_torch_compile()
+        and not _sdnq_module(dequantizer.__module__, "common").check_torch_compile()
         and dequantizer.num_bits <= 8
         and not getattr(dequantizer, "use_codebook", False)
         and getattr(dequantizer, "num_bits_scale", None) is None
@@ -63,7 +65,7 @@ def _scaled_codes(module: Any, dtype: torch.dtype) -> Tensor:
     """(out, in), computed in the scales' dtype and rounded once to `dtype`."""
     dequantizer, codes, scale = module.sdnq_dequantizer, module.weight, module.scale
     if dequantizer.is_packed:
-        library = _sdnq_module(type(dequantizer), "dequantizer")
+        library = _sdnq_module(dequantizer.__module__, "dequantizer")
         unpack = library.unpack_int if dequantizer.is_integer else library.unpack_float
         codes = unpack(codes, dequantizer.weights_dtype, dequantizer.quantized_weight_shape)
     if not dequantizer.is_integer:
@@ -77,6 +79,6 @@ def _scaled_codes(module: Any, dtype: torch.dtype) -> Tensor:
 
 
 @cache
-def _sdnq_module(dequantizer_class: type, name: str) -> Any:
+def _sdnq_module(sibling: str, name: str) -> Any:
     """From the copy of SDNQ that made the layer: SD.Next has its own."""
-    return importlib.import_module(f"..{name}", dequantizer_class.__module__)
+    return importlib.import_module(f"..{name}", sibling)
