@@ -29,6 +29,7 @@ from loragraft.kernels.packing import KRONECKER_RUN, TermKind
 
 TARGETS = {
     "sm_86": GPUTarget("cuda", 86, 32),
+    "sm_90": GPUTarget("cuda", 90, 32),
     "sm_120": GPUTarget("cuda", 120, 32),
     "gfx1100": GPUTarget("hip", "gfx1100", 32),
     "gfx1201": GPUTarget("hip", "gfx1201", 32),
