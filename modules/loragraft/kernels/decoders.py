@@ -133,27 +133,25 @@ def _load_words(
 def _load_straddling(codes, row, first, rows, columns, BITS: tl.constexpr, WIDTH: tl.constexpr):
     """SDNQ's 3, 5, 6 and 7 bits: eight codes take BITS bytes, whose spare high bits make up the last codes.
 
-    A word gets eight 3-bit codes, or four wider ones. Past the weight's edges, its last codes are read again.
+    A word gets four codes. Past the weight's edges, its last codes are read again.
     """
     eights = columns // 8
     eight = tl.minimum(first // 8 + tl.arange(0, WIDTH // 8), eights - 1)
     at = codes + (tl.minimum(row, rows - 1) * eights * BITS)[:, None] + (eight * BITS)[None, :]
     if BITS == 3:
-        a, b, c = _bytes(at, 1), _bytes(at + 1, 1), _bytes(at + 2, 1)
-        word = (a & 7) | (b & 7) << 4 | (c & 7) << 8 | (a & 0x38) << 9 | (b & 0x38) << 13 | (c & 0x38) << 17
-        word |= (a >> 6 | c >> 4 & 4) << 24 | (b >> 6 | c >> 5 & 4) << 28
+        three = _bytes(at, 3)
+        low, high = three | (three << 21 & 0x07000000), (three >> 11 & 0x0707) | (three << 10 & 0x03030000)
+        high |= (three >> 4 & 0x040000) | (three << 3 & 0x04000000)
+    elif BITS == 5:
+        low, fifth = _bytes(at, 4), _bytes(at + 4, 1)
+        high = fifth | (low << 3 & 0x070700) | (low >> 18 & 0x1800) | (fifth << 14 & 0x180000)
+        high |= (low << 3 & 0x07000000) | (low >> 3 & 0x10000000) | (fifth << 20 & 0x08000000)
+    elif BITS == 6:
+        low, high = _with_sixes_fourth(_bytes(at, 3)), _with_sixes_fourth(_bytes(at + 3, 3))
     else:
-        if BITS == 5:
-            low, fifth = _bytes(at, 4), _bytes(at + 4, 1)
-            high = fifth | (low << 3 & 0x070700) | (low >> 18 & 0x1800) | (fifth << 14 & 0x180000)
-            high |= (low << 3 & 0x07000000) | (low >> 3 & 0x10000000) | (fifth << 20 & 0x08000000)
-        elif BITS == 6:
-            low, high = _with_sixes_fourth(_bytes(at, 3)), _with_sixes_fourth(_bytes(at + 3, 3))
-        else:
-            low, high = _bytes(at, 4), _bytes(at + 4, 3)
-            high |= _top_bits(low) << 27 | _top_bits(high) >> 1 << 24
-        word = tl.reshape(tl.join(low, high), (row.shape[0], WIDTH // 4))
-    return word
+        low, high = _bytes(at, 4), _bytes(at + 4, 3)
+        high |= _top_bits(low) << 27 | _top_bits(high) >> 1 << 24
+    return tl.reshape(tl.join(low, high), (row.shape[0], WIDTH // 4))
 
 
 @triton.jit
