@@ -27,7 +27,8 @@ if TYPE_CHECKING:
 MIN_ELEMENTS = 512 * 512
 """A smaller layer takes too little of a step to gain from this route."""
 LAUNCHES = 1 << 30
-"""The time that Python takes for a branch's further calls, in multiply-adds: about 40 µs."""
+"""The time that Python takes for a branch's further calls, in multiply-adds: about 40 µs. A CPU does next to none
+in that time."""
 ELEMENT = 2 * BYTE
 """Reading or writing one 16-bit value, in multiply-adds."""
 
@@ -99,7 +100,8 @@ class InPlace(Branch):
     def _least_tokens(self, layer: Layer, terms: Sequence[Term]) -> float:
         """From this many on, changing the weight is less work than a branch."""
         work = self._weight_work(layer, terms) * math.prod(layer.size)
-        return (work - LAUNCHES) / _branch_work(terms, layer.size)
+        launches = 0 if layer.device.type == "cpu" else LAUNCHES
+        return (work - launches) / _branch_work(terms, layer.size)
 
     def _weight_work(self, layer: Layer, terms: Sequence[Term]) -> int:
         """In multiply-adds for each element of the weight."""
