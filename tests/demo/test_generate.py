@@ -22,6 +22,7 @@ def test_it_draws_what_the_library_draws(capsys):
     with Image.open("new/cat.png") as image:
         assert np.array_equal(image, expected)
         assert image.info["parameters"].startswith("a cat <lora:glow:0.8>\nSeed: 3")
+        assert image.info["parameters"].endswith("loragraft keep: 0.95, loragraft accelerate: False")
     assert "'glow.safetensors': 40 layers" in capsys.readouterr().out
 
 

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from loragraft.prompts.tags import Tag
 
 SAMPLING = {"steps": "num_inference_steps", "width": "width", "height": "height", "guidance": "guidance_scale"}
+RECORDED_SETTINGS = ("mode", "route", "rank", "calibration", "keep", "accelerate")
 ASSUMED_STEPS = 50
 """For a pipeline that declares no default. While it runs, schedules follow its real number of steps."""
 
@@ -59,7 +60,9 @@ def run(args: argparse.Namespace) -> int:
         image = _draw(pipeline, graft, request, {"prompt": prompt, **options})
     finally:
         graft.detach()
-    notes = f"Seed: {args.seed}, Size: {image.width}x{image.height}, Calibration: {report.calibration or 'none'}"
+    fields = {"Seed": args.seed, "Size": f"{image.width}x{image.height}", "Calibration": report.calibration or "none"}
+    fields |= {f"loragraft {name}": getattr(settings, name) for name in RECORDED_SETTINGS}
+    notes = ", ".join(f"{label}: {value}" for label, value in fields.items())
     print(printable(_save(image, args.out, f"{args.prompt}\n{notes}")))
     return 0
 
