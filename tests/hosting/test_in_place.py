@@ -19,8 +19,8 @@ from tests.support.layers import KINDS, Kind, float_linear, sdnq
 from tests.support.models import error, snapshot
 
 WITH_SVD = Kind("sdnq", lambda linear: sdnq(linear, weights_dtype="uint4", use_svd=True))
-DECODED = ("sdnq-uint4", "sdnq-svd", "sdnq-svd-hadamard", "sdnq-codebook")
-STORED = ("float32", "fp8-cast")
+DECODED = ("sdnq-uint4", "sdnq-svd", "sdnq-svd-hadamard", "sdnq-codebook", "gguf-q4", "bnb-nf4", "fp8-row-scales")
+STORED = ("float32", "fp8-cast", "fp8-self-cast")
 FAMILIES = ("locon", "peft-lora-bias", "loha", "lokr", "lokr-whole", "dora", "dora-input", "dora-lokr", "ia3", "full")
 MANY, FEW = 1024, 2
 
@@ -28,7 +28,6 @@ MANY, FEW = 1024, 2
 @pytest.fixture(autouse=True)
 def small_layers_too(monkeypatch):
     monkeypatch.setattr(in_place, "MIN_ELEMENTS", 1)
-    monkeypatch.setattr(in_place, "LAUNCHES", 0)
 
 
 @cache

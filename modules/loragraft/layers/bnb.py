@@ -12,8 +12,10 @@ from torch import Tensor
 from loragraft.kernels.codes import LEVELS, CodeReader, StoredWeight
 from loragraft.kernels.route import Fused
 from loragraft.layers.subclasses import class_names, plain_tensors
+from loragraft.layers.weight_decoders import Bnb4BitDecoder
 from loragraft.routes import offload
 from loragraft.routes.base import Route
+from loragraft.routes.in_place import WeightDecoder
 from loragraft.routes.layer import Layer
 
 
@@ -29,6 +31,9 @@ class Bnb4BitLayer(Layer):
         # A layer that was told to compute in another dtype than the model's casts its input and output for itself.
         casts = self.op == "linear" and self.module.compute_dtype not in (None, self.dtype)
         return super().routes if casts else (Fused(Bnb4BitReader()), *super().routes)
+
+    def weight_decoder(self) -> WeightDecoder:
+        return Bnb4BitDecoder()
 
     def dequantize(self) -> Tensor:
         from bitsandbytes.functional import dequantize_4bit

@@ -13,9 +13,10 @@ from loragraft.layers.fp8_fused import CastFused, RowScaledReader, casting_hook
 from loragraft.layers.generic import declared_dtype, nearby_dtype
 from loragraft.layers.plain import STOCK, PlainLayer
 from loragraft.layers.subclasses import class_names, plain_tensors
+from loragraft.layers.weight_decoders import RowScaledDecoder, multiplies_in_fp8
 from loragraft.routes import offload
 from loragraft.routes.base import Route
-from loragraft.routes.branch import Branch
+from loragraft.routes.in_place import WeightDecoder
 from loragraft.routes.layer import Layer
 
 WEIGHT_SCALES = ("weight_scale_inv", "scale_weight", "weight_scale")
@@ -43,7 +44,7 @@ class CastLayer(PlainLayer):
     def routes(self) -> Sequence[Route]:
         # Without the hook the layer casts for itself (ComfyUI's), and would round a weight that was swapped in.
         if casting_hook(self.module) is None:
-            return (Branch(),)
+            return self.torch_routes()
         is_stock = type(self.module).forward is torch.nn.Linear.forward and self.caller is self.module
         return (CastFused(), *super().routes) if is_stock else super().routes
 
@@ -71,9 +72,15 @@ class ScaledLayer(Layer):
 
     @property
     def routes(self) -> Sequence[Route]:
-        # transformers' layer always multiplies in fp8, which a branch leaves to it, and other forwards are unknown.
-        is_known = "BFLFP8RLinear" in class_names(self.module)
-        return (Fused(RowScaledReader()), *super().routes) if is_known else super().routes
+        return (Fused(RowScaledReader()), *super().routes) if self._has_known_forward else super().routes
+
+    def weight_decoder(self) -> WeightDecoder | None:
+        return RowScaledDecoder() if self._has_known_forward and not multiplies_in_fp8(self.device) else None
+
+    @property
+    def _has_known_forward(self) -> bool:
+        """transformers' layer always multiplies in fp8, which a branch leaves to it, and other forwards are unknown."""
+        return "BFLFP8RLinear" in class_names(self.module)
 
     def dequantize(self) -> Tensor:
         module = self.module

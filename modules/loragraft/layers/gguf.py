@@ -11,8 +11,10 @@ from torch import Tensor
 from loragraft.kernels.codes import GGUF_FORMATS, CodeReader, StoredWeight
 from loragraft.kernels.route import Fused
 from loragraft.layers.subclasses import class_names, plain_tensors
+from loragraft.layers.weight_decoders import GGUFDecoder
 from loragraft.routes import offload
 from loragraft.routes.base import Route
+from loragraft.routes.in_place import WeightDecoder
 from loragraft.routes.layer import Layer
 
 
@@ -30,6 +32,9 @@ class GGUFLayer(Layer):
     @property
     def routes(self) -> Sequence[Route]:
         return (Fused(GGUFReader()), *super().routes)
+
+    def weight_decoder(self) -> WeightDecoder:
+        return GGUFDecoder()
 
     def dequantize(self) -> Tensor:
         from diffusers.quantizers.gguf.utils import dequantize_gguf_tensor

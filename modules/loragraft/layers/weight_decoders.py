@@ -24,25 +24,15 @@ class StoredWeightDecoder(WeightDecoder):
         return DecodedWeight(module.weight.to(x.device, x.dtype), _bias(module, x))
 
 
-class ScaledFP8Decoder(WeightDecoder):
-    """For an fp8 linear with one scale, or one for each row, under the attribute `scale`."""
-
-    def __init__(self, scale: str) -> None:
-        self.scale = scale
+class RowScaledDecoder(WeightDecoder):
+    """For diffusers' `BFLFP8RLinear`, on a device where it doesn't multiply in fp8."""
 
     def decode(self, module: Any, x: Tensor) -> DecodedWeight:
-        scale = getattr(module, self.scale).to(x.device).reshape(-1, 1)
-        return DecodedWeight(module.weight.to(x.device, x.dtype).mul_(scale), _bias(module, x))
+        return DecodedWeight(module.weight.to(x.dtype).mul_(module.weight_scale[:, None]), module.bias)
 
-    @classmethod
-    def of(cls, module: Any, device: torch.device) -> ScaledFP8Decoder | None:
-        """None where the layer multiplies in fp8, as diffusers' does on a card that can and transformers' always."""
-        has_fp8_matmul = device.type == "cuda" and torch.cuda.get_device_capability(device) >= FP8_MATMUL
-        for name in ("scale_weight",) if has_fp8_matmul else ("scale_weight", "weight_scale"):
-            scale = getattr(module, name, None)
-            if scale is not None and scale.numel() in (1, len(module.weight)):
-                return cls(name)
-        return None
+
+def multiplies_in_fp8(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= FP8_MATMUL
 
 
 class GGUFDecoder(WeightDecoder):
