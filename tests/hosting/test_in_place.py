@@ -75,7 +75,7 @@ def test_many_tokens_go_through_the_weight_and_few_beside_it(tmp_path, monkeypat
         (("oft",), "branch"),
     ],
 )
-@pytest.mark.parametrize("name", ["sdnq-svd", "float32"])
+@pytest.mark.parametrize("name", ["sdnq-svd", "gguf-q4", "bnb-nf4", "fp8-row-scales", "float32"])
 @torch.no_grad()
 def test_a_stack_adds_up_and_compiles_whole(tmp_path, name, families, route):
     (model, twin), x = built(name), noise(4 * MANY, 256)
