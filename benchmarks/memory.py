@@ -2,6 +2,7 @@
 
     python benchmarks/memory.py peaks                  # GPU memory, in MB, and whether results are bit-equal
     python benchmarks/memory.py steps blocks leaves    # the time of a step, under some kinds
+    python benchmarks/memory.py full                   # no offload, on a card too full for the adapter
 
 The weights are random, and a step has 4,608 tokens. All blocks of a kind have the same codes.
 """
@@ -37,6 +38,11 @@ GROUPS = {
 MODES = ("none", "model", "balanced", "sequential", *GROUPS)
 PEAK_COLUMNS = ("Bare", "PEFT 128", "LoRA 128", "LoKr 4", "Capture", "Switch", "Left behind", "Bit-equal")
 STEP_COLUMNS = ("Bare, ms", "LoRA 32", "PEFT 32")
+FULL_COLUMNS = ("Free", "Capture", "LoRA 128", "Warned", "Bit-equal")
+FULL_SPARE_BYTES = 700_000_000
+"""What a full card has beyond the bare model's peak: half of the rank-128 LoRA."""
+CAPTURE_STEPS = 6
+"""A GPU's capture reads each layer once in so many steps."""
 BALANCED_SHARE = 0.7
 """Of the blocks, those that stay on the GPU, as with SD.Next's default on a card of 8 GB."""
 
@@ -63,8 +69,8 @@ class Workload:
             num_attention_heads=1 if bench.tiny else 24,
         ).cpu()
 
-    def whole(self, peft_rank: int = 0, pinned: bool = False) -> Model:
-        """On the CPU. Streamed offload pins all weights, which is done here once for all blocks."""
+    def whole(self, peft_rank: int = 0, pinned: bool = False, device: torch.device | str = "cpu") -> Model:
+        """Its blocks share memory until they are moved. Streamed offload pins all weights, so here that is once."""
         if (peft_rank, pinned) not in self._templates:
             template = fresh(self._seed)
             if peft_rank:
@@ -72,7 +78,7 @@ class Workload:
             for parameter in template.parameters() if pinned else ():
                 parameter.data = parameter.data.pin_memory()
             self._templates[peft_rank, pinned] = template
-        model = fresh(self._templates[peft_rank, pinned])
+        model = fresh(self._templates[peft_rank, pinned]).to(device)
         lists = model.transformer_blocks, model.single_transformer_blocks
         for blocks, count in zip(lists, self.counts, strict=True):
             blocks.extend([fresh(blocks[-1]) for _ in range(count - len(blocks))])
@@ -111,7 +117,7 @@ class Workload:
 
     @cached_property
     def without_offload(self) -> list[torch.Tensor]:
-        model, outputs = self.offloaded("none"), []
+        model, outputs = self.whole(device=self.device), []
         graft = loragraft.attach(model, loragraft.Settings(capture=False))
         for request in (self.request("lora", 128), self.request("lokr", 4)):
             graft.apply(request)
@@ -156,7 +162,7 @@ def peaks(work: Workload, mode: str) -> Iterator[str]:
     expected, outputs = work.without_offload, []
     steps = 2 if mode.startswith("streamed") else 1  # prefetching starts with the second
 
-    def run(model: Model) -> None:
+    def run(model: Model, steps: int = steps) -> None:
         outputs.append([work.step(model) for _ in range(steps)][-1])
 
     before = allocated()
@@ -165,7 +171,7 @@ def peaks(work: Workload, mode: str) -> Iterator[str]:
     model = work.offloaded(mode)
     bare = peak_of(partial(run, model))
     graft = loragraft.attach(model, loragraft.Settings(data_dir=tempfile.mkdtemp(dir=work.folder)))
-    capture = peak_of(partial(run, model))
+    capture = peak_of(partial(run, model, CAPTURE_STEPS))
     graft.settings = loragraft.Settings(capture=False)
     at_rest = allocated()
     graft.apply(work.request("lora", 128))
@@ -183,20 +189,50 @@ def peaks(work: Workload, mode: str) -> Iterator[str]:
     yield "yes" if all(map(torch.equal, outputs[-2:], expected)) else "NO"
 
 
-def steps(work: Workload, mode: str, rounds: int) -> Iterator[str]:
-    """The bare model's median step, then what each variant adds. They take turns, so drifting clocks touch all."""
+def full(work: Workload, mode: str) -> Iterator[str]:
+    """What capture and a LoRA add to the peak when the process is capped a little above the bare model's."""
+    expected, model, outputs = work.without_offload[0], work.offloaded(mode), []
+    allocated()
+    torch.cuda.empty_cache()
+    bare = peak_of(partial(work.step, model))
+    total = torch.cuda.get_device_properties(work.device).total_memory
+    cap = torch.cuda.memory_reserved() + FULL_SPARE_BYTES
+    torch.cuda.set_per_process_memory_fraction(cap / total)
+    try:
+        graft = loragraft.attach(model, loragraft.Settings(data_dir=tempfile.mkdtemp(dir=work.folder)))
+        capture = peak_of(lambda: [work.step(model) for _ in range(CAPTURE_STEPS)])
+        graft.settings = loragraft.Settings(capture=False)
+        report = graft.apply(work.request("lora", 128))
+        lora = peak_of(lambda: outputs.extend(work.step(model) for _ in range(2)))
+        graft.detach()
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    yield f"{(cap - bare) / 1e6:,.0f}"
+    yield from (f"{(peak - bare) / 1e6:+,.0f}" for peak in (capture, lora))
+    yield "yes" if any("don't all fit" in warning for warning in report.warnings) else "NO"
+    yield "yes" if all(torch.equal(output, expected) for output in outputs) else "NO"
+
+
+def variants(work: Workload, mode: str) -> list[Model]:
+    """The bare model, one with our LoRA and one with PEFT's, warmed up."""
     models = [work.offloaded(mode), work.offloaded(mode), work.offloaded(mode, peft_rank=32)]
     loragraft.attach(models[1], loragraft.Settings(capture=False)).apply(work.request("lora", 32))
-    warm_up = 2 if mode.startswith("streamed") else 1
-    times = [[work.seconds(model) for model in models] for _ in range(warm_up + rounds)]
-    bare, *others = (median(column) for column in zip(*times[warm_up:], strict=True))
+    for model in models * (2 if mode.startswith("streamed") else 1):
+        work.step(model)
+    return models
+
+
+def step_times(work: Workload, models: Sequence[Model], rounds: int) -> Iterator[str]:
+    """The bare model's median step, then what each variant adds. They take turns, so drifting clocks touch all."""
+    times = [[work.seconds(model) for model in models] for _ in range(rounds)]
+    bare, *others = (median(column) for column in zip(*times, strict=True))
     yield f"{bare * 1e3:,.0f}"
     yield from (f"{other / bare - 1:+.0%}" for other in others)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("table", choices=("peaks", "steps"))
+    parser.add_argument("table", choices=("peaks", "steps", "full"))
     parser.add_argument("modes", nargs="*", help=", ".join(MODES))
     parser.add_argument("--rounds", type=int, default=3, help="timed steps of each variant")
     parser.add_argument("--blocks", type=int, nargs=2, default=(19, 38), help="double and single blocks")
@@ -204,13 +240,16 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := set(args.modes) - set(MODES):
         parser.error(f"no such kind of offload: {', '.join(sorted(unknown))}")
-    columns = PEAK_COLUMNS if args.table == "peaks" else STEP_COLUMNS
-    row = peaks if args.table == "peaks" else partial(steps, rounds=args.rounds)
+    columns, row, modes = {
+        "peaks": (PEAK_COLUMNS, peaks, MODES),
+        "steps": (STEP_COLUMNS, lambda work, mode: step_times(work, variants(work, mode), args.rounds), MODES),
+        "full": (FULL_COLUMNS, full, ["none"]),
+    }[args.table]
     print("| Offload | " + " | ".join(columns) + " |\n|---" + "|---" * len(columns) + "|", flush=True)
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, torch.no_grad():
         work = Workload(Bench("cuda" if torch.cuda.is_available() else "cpu", args.tiny), Path(folder), args.blocks)
-        for mode in args.modes or MODES:
+        for mode in args.modes or modes:
             print(f"| {mode} | " + " | ".join(row(work, mode)) + " |", flush=True)
 
 
