@@ -14,8 +14,8 @@ from captions import CLIP_TOKENS, T5_TOKENS, caption
 from diffusers import AutoencoderKL, FluxPipeline
 from emoji_data import STYLES, TILTS, read_strip
 from fitting import adam, fit, muon_and_adam
+from lokr import add_lokr, save_adapter, save_lokr
 from networks import clip_pooled, new_pipeline, new_vae, save_pipeline, t5_states
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 CAPTIONS_PER_NAME = 96
@@ -135,10 +135,8 @@ class Trainer:
         targets = [name for name, m in layers if isinstance(m, nn.Linear) and "blocks." in name]
         return pipeline.to(self.device), targets
 
-    def save_adapter(self, tensors: dict[str, Tensor], style: str) -> None:
-        (self.args.out / "adapters").mkdir(exist_ok=True)
-        tensors = {key: value.detach().half().cpu().contiguous() for key, value in tensors.items()}
-        save_file(tensors, self.args.out / "adapters" / f"{style}.safetensors", {"format": "pt"})
+    def adapter_path(self, style: str) -> Path:
+        return self.args.out / "adapters" / f"{style}.safetensors"
 
     def lora(self, seconds: float) -> None:
         from peft import LoraConfig, get_peft_model_state_dict
@@ -149,19 +147,14 @@ class Trainer:
         loss = self.flow_loss(pipeline, "gold", self.args.batch // 2)
         fit(loss, [adam(trained, 4e-3)], seconds, self.graph)
         tensors = get_peft_model_state_dict(pipeline.transformer)
-        self.save_adapter({f"transformer.{key}": value for key, value in tensors.items()}, "gold")
+        save_adapter({f"transformer.{key}": value for key, value in tensors.items()}, self.adapter_path("gold"))
 
-    def lokr(self, seconds: float) -> None:
-        from lycoris import LycorisNetwork, create_lycoris
-
+    def lokr(self, seconds: float, style: str = "glow", lr: float = 6e-3, cap: float | None = None) -> None:
         pipeline, targets = self.frozen_pipeline()
-        LycorisNetwork.apply_preset({"target_module": [], "target_name": targets})
-        network = create_lycoris(pipeline.transformer, 1.0, 10000, 10000, algo="lokr", factor=4, full_matrix=True)
-        network.apply_to()
-        network.to(self.device)
-        loss = self.flow_loss(pipeline, "glow", self.args.batch // 2)
-        fit(loss, [adam(list(network.parameters()), 6e-3)], seconds, self.graph)
-        self.save_adapter(network.state_dict(), "glow")
+        network = add_lokr(pipeline.transformer, targets, factor=4, cap=cap)
+        loss = self.flow_loss(pipeline, style, self.args.batch // 2)
+        fit(loss, [adam(list(network.parameters()), lr)], seconds, self.graph)
+        save_lokr(network, self.adapter_path(style))
 
 
 def main() -> None:
