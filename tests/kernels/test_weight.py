@@ -80,6 +80,8 @@ SHORT_STACKS = {
     "hadamard": lambda case: [case.hadamard(4, 8)],
     "row gain": lambda case: [case.low_rank(32), case.gain(0)],
     "column gain": lambda case: [case.gain(1), case.hadamard(32, 17)],
+    "kronecker": lambda case: [case.low_rank(4), case.kronecker((4, 3))],
+    "one of each": lambda case: [case.gain(0), case.kronecker((3, 9)), case.hadamard(4, 8)],
 }
 
 
@@ -109,7 +111,8 @@ LONG_STACKS = {
     "hadamard of rank 33": lambda case: [case.hadamard(4, 33)],
     "two hadamards": lambda case: [case.hadamard(4, 4), case.hadamard(2, 2)],
     "two gains": lambda case: [case.low_rank(4), case.gain(0), case.gain(0, -0.3)],
-    "a kronecker": lambda case: [case.low_rank(4), case.kronecker((4, 4))],
+    "a kronecker narrower than a tile": lambda case: [case.low_rank(4), case.kronecker((4, 4))],
+    "two kroneckers": lambda case: [case.low_rank(4), case.kronecker((4, 2)), case.kronecker((2, 1))],
     "a factored kronecker": lambda case: [case.low_rank(4), case.kronecker((4, 4), rank=4)],
 }
 

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from loragraft.kernels import decoders, matmul, mix, sketch, strips, vector, weight
 from loragraft.kernels.codes import LEVELS
-from loragraft.kernels.packing import TermKind
+from loragraft.kernels.packing import KRONECKER_RUN, KRONECKER_TILE, TermKind
 
 
 class Tile(NamedTuple):
@@ -67,10 +67,15 @@ def weight_tile(products: bool, crowded: bool, rotation: int) -> Tile:
     return CROWDED if crowded or torch.version.hip else ONE_PRODUCT
 
 
-def fits_strips(rank: int, svd_rank: int, hadamard_rank: int, counts: Sequence[int]) -> bool:
+def fits_strips(rank: int, svd_rank: int, hadamard_rank: int, kronecker_run: int, counts: Sequence[int]) -> bool:
     """Whether a stack has products, but so few that `strips` can hold them. Each takes at least a short one's room."""
     hadamards, kroneckers, factored, gains = counts
-    if kroneckers or factored or gains > 1 or max(svd_rank, hadamard_rank) > strips.SHORT.value:
+    if (
+        kroneckers > (kronecker_run == KRONECKER_TILE)
+        or factored
+        or gains > 1
+        or max(svd_rank, hadamard_rank) > strips.SHORT.value
+    ):
         return False
     return bool(0 < rank + strips.SHORT.value * (bool(svd_rank) + 2 * hadamards) <= STRIP_RANKS)
 
@@ -116,14 +121,14 @@ def adapted_weight(
     rank = 0 if up is None else up.shape[1]
     low_rank = (None,) * 4 if up is None else (up, down, rank_strengths, rank)
     in_strips = run >= strips.SHORTEST_RUN and not rotation and not columns % STRIP.width
-    if in_strips and fits_strips(rank, svd[2] or 0, hadamard_rank, counts):
+    if in_strips and fits_strips(rank, svd[2] or 0, hadamard_rank, kronecker_run, counts):
         tile = STRIP_ON_AMD if torch.version.hip else STRIP
         tiles, steps = columns // tile.width, STRIP_TILES
         with _current(codes.device):
             strips.adapted_weight[math.ceil(tiles / steps), math.ceil(rows / tile.height)](
                 out, *stored, rows, tiles, steps, *svd, *low_rank, factors, table, strengths,
-                *decoder, max(rank, strips.SHORT.value), counts[TermKind.HADAMARD], counts[TermKind.GAIN],
-                None if format in NOT_PREFETCHED else tile.stages,
+                *decoder, max(rank, strips.SHORT.value), counts[TermKind.HADAMARD], counts[TermKind.KRONECKER],
+                counts[TermKind.GAIN], tile.height, tile.width, None if format in NOT_PREFETCHED else tile.stages,
                 num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=True,
             )  # fmt: skip
         return out
@@ -137,7 +142,7 @@ def adapted_weight(
         weight.adapted_weight[math.ceil(columns / tile.width), math.ceil(rows / tile.height)](
             out, *stored, rows, columns, *svd, *low_rank,
             factors, table, strengths, *[count or None for count in counts], sum(counts[: TermKind.GAIN]),
-            *decoder, rotation, kronecker_run, tile.height, tile.width,
+            *decoder, rotation, min(kronecker_run, KRONECKER_RUN), tile.height, tile.width,
             num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=True,
         )  # fmt: skip
     return out

@@ -28,6 +28,8 @@ ALIGNMENT = 16
 """Of offsets and ranks, in elements. The kernel's vector loads rely on it."""
 KRONECKER_RUN = 8
 """The kernel reads one entry of a Kronecker term's w1 for so many columns, where the term's sizes allow it."""
+KRONECKER_TILE = 64
+"""And for so many, a whole tile of `strips`, if the term is also as large as the layer and has no gains."""
 
 
 class TermKind(IntEnum):
@@ -97,15 +99,21 @@ def pack(stack: DeviceStack) -> PackedStack:
     for index in (index for kind in TermKind for index, its in enumerate(kinds) if its is kind):
         fields = [index, *_fields(terms[index], listed)]
         entries += fields + [0] * (ENTRY_SIZE - len(fields))
-    runs = all(has_runs(term) for term in terms if not isinstance(term, Hadamard | Relative))
+    runs = [_longest_run(term) for term in terms if not isinstance(term, Hadamard | Relative)]
     return PackedStack(
         **vars(replace(stack, terms=tuple(terms))),
         factors=factors,
         table=torch.cat([torch.tensor(entries).to(factors.device), *listed.vectors]).int(),
         counts=tuple(kinds.count(kind) for kind in TermKind),
         hadamard_rank=max((term.first.rank for term in terms if isinstance(term, Hadamard)), default=0),
-        kronecker_run=KRONECKER_RUN if runs else 1,
+        kronecker_run=min(runs, default=KRONECKER_RUN),
     )
+
+
+def _longest_run(term: Term) -> int:
+    if isinstance(term, Kronecker) and term.w2.shape[1] % KRONECKER_TILE == 0:
+        return KRONECKER_TILE
+    return KRONECKER_RUN if has_runs(term) else 1
 
 
 def _normalized(term: Term) -> Term:

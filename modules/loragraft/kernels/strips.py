@@ -2,7 +2,8 @@
 
 There a program that makes one tile spends most of its life waiting for memory. Here a program walks along a strip of
 tiles: it reads the strip's `up` factors once, and the next tiles' codes and `down` factors arrive while it computes.
-Triton prefetches only for a loop with no loop inside, so this takes one Hadamard term and one gain at most.
+Triton prefetches only for a loop with no loop inside, so this takes at most one Hadamard term, one Kronecker term
+and one gain.
 """
 
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls
@@ -17,8 +18,6 @@ from loragraft.kernels.tiles import aligned, load_block, load_gains, load_scaled
 
 ENTRY = tl.constexpr(ENTRY_SIZE)
 SHORTEST_RUN = 16
-SIDE = tl.constexpr(64)
-"""Of a tile. The layer's columns are whole tiles."""
 SHORT = tl.constexpr(32)
 """The most ranks of the weight's own SVD factors, and of a Hadamard term."""
 
@@ -30,11 +29,15 @@ def adapted_weight(
     up, down, rank_strengths, rank,
     factors, table, strengths,
     FORMAT: tl.constexpr, BITS: tl.constexpr, EXPONENT: tl.constexpr, RUN: tl.constexpr,
-    RANKS: tl.constexpr, HADAMARD: tl.constexpr, GAIN: tl.constexpr, STAGES: tl.constexpr,
+    RANKS: tl.constexpr, HADAMARD: tl.constexpr, KRONECKER: tl.constexpr, GAIN: tl.constexpr,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """A row has `tiles` tiles, and a program makes `steps` of them. `rank` is at most RANKS."""
-    columns, start = tiles * SIDE, tl.program_id(0) * steps
-    row = tl.program_id(1) * SIDE + tl.arange(0, SIDE)
+    """A row has `tiles` tiles, and a program makes `steps` of them. `rank` is at most RANKS.
+
+    A tile lies within one column of a Kronecker term's w1.
+    """
+    columns, start = tiles * WIDTH, tl.program_id(0) * steps
+    row = tl.program_id(1) * HEIGHT + tl.arange(0, HEIGHT)
     short = tl.arange(0, SHORT)
     if svd_up is not None:
         svd_left = load_block(svd_up, row, short, rows, svd_rank, svd_rank, 1)
@@ -46,15 +49,21 @@ def adapted_weight(
         up_one = load_block(factors + aligned(table + 2), row, short, rows, hadamard_rank, hadamard_rank, 1)
         up_two = load_block(factors + aligned(table + 4), row, short, rows, hadamard_rank, hadamard_rank, 1)
         down_one, down_two = factors + aligned(table + 3), factors + aligned(table + 5)
-    if GAIN:
+    if KRONECKER:
         entry = table + HADAMARD * ENTRY
+        kronecker_strength = tl.load(strengths + tl.load(entry))
+        height, width, inside = tl.load(entry + 9), aligned(entry + 10), tl.minimum(row, rows - 1)
+        w1 = factors + aligned(entry + 7) + inside // height * tl.load(entry + 8)
+        w2 = factors + aligned(entry + 11) + inside % height * width
+    if GAIN:
+        entry = table + (HADAMARD + KRONECKER) * ENTRY
         gain_strength, column_gains = tl.load(strengths + tl.load(entry)), aligned(entry + 2)
         by_row = 1 + gain_strength * load_gains(factors, aligned(entry + 1), row, rows, 0.0)
     for step in tl.range(start, tl.minimum(start + steps, tiles), num_stages=STAGES):
-        first = step * SIDE
-        column = first + tl.arange(0, SIDE)
+        first = step * WIDTH
+        column = first + tl.arange(0, WIDTH)
         word, scale, zero = load_stored(
-            codes, scales, zeros, row, first, rows, columns, group, scale_stride, FORMAT, BITS, SIDE, RUN
+            codes, scales, zeros, row, first, rows, columns, group, scale_stride, FORMAT, BITS, WIDTH, RUN
         )
         tile = decode(word, scale, zero, zeros, levels, FORMAT, BITS, EXPONENT, RUN)
         if svd_up is not None:
@@ -68,5 +77,9 @@ def adapted_weight(
             one = tl.dot(up_one, load_block(down_one, short, column, hadamard_rank, columns, columns, 1))
             two = tl.dot(up_two, load_block(down_two, short, column, hadamard_rank, columns, columns, 1))
             tile += hadamard_strength * one * two
+        if KRONECKER:
+            outer = kronecker_strength * tl.load(w1 + first // width).to(tl.float32)
+            within = tl.multiple_of(first % width, WIDTH) + tl.arange(0, WIDTH)
+            tile += outer[:, None] * tl.load(w2[:, None] + within[None, :]).to(tl.float32)
         at = out + row[:, None].to(tl.int64) * columns + column[None, :]
         tl.store(at, tile.to(out.dtype.element_ty), mask=row[:, None] < rows)
