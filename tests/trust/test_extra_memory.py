@@ -1,6 +1,9 @@
 """User case U21: a request on every layer of an NF4 model takes about one dense layer's memory, beside its factors."""
 
+import copy
+import gc
 import weakref
+from contextlib import contextmanager, suppress
 
 import pytest
 import torch
@@ -57,3 +60,55 @@ def test_extra_memory_stays_near_one_dense_layer_at_the_shipped_batch_sizes(tmp_
         len(report.layers) == DEPTH
         and report.adapters[0].bytes <= hosted.peak <= factors + (dense_layers + 0.1) * DENSE
     )
+
+
+@contextmanager
+def only_free(size):
+    """Within it, this process can take so many more bytes of the GPU."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    total = torch.cuda.get_device_properties(0).total_memory
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + size) / total)
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["lora", "dora"])
+@pytest.mark.parametrize("kind", ["bnb-nf4", "sdnq-uint4"])
+@torch.no_grad()
+def test_on_a_full_gpu_a_request_runs_from_ram_or_fails_whole(tmp_path, kind, family):
+    width, rank = 2048, 512
+    dense, factors = 4 * width * width, 2 * 4 * rank * width * DEPTH
+    layer = KINDS[kind](float_linear(width, width))[0]
+    model = nn.Sequential(*(copy.deepcopy(layer) for _ in range(DEPTH))).cuda()
+    shapes = {"lora_B.weight": (width, rank), "lora_A.weight": (rank, width)}
+    shapes |= {"lora_magnitude_vector": (width,)} if family == "dora" else {}
+    tensors = {f"{n}.{key}": torch.rand(shape) / 100 for n in range(DEPTH) for key, shape in shapes.items()}
+    save_file(tensors, path := tmp_path / "a.safetensors")
+    x, graft = torch.randn(4, width).cuda(), loragraft.attach(model, loragraft.Settings(capture=False))
+    base = model(x)
+
+    with only_free(0):
+        ballast = []
+        with suppress(torch.OutOfMemoryError):  # fill the gaps in what the allocator holds
+            while True:
+                ballast.append(torch.empty(2**20 + 1, dtype=torch.uint8, device="cuda"))
+        with pytest.raises(torch.OutOfMemoryError):
+            graft.apply({path: 1.0})
+        del ballast
+    assert torch.equal(model(x), base)
+
+    with only_free(factors // 2):
+        report = graft.apply({path: 1.0})
+        from_ram = model(x)
+    assert len(report.layers) == DEPTH and "stay in RAM" in report.warnings[0]
+
+    graft.detach()
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    assert not loragraft.attach(model, graft.settings).apply({path: 1.0}).warnings
+    assert torch.equal(model(x), from_ram) and not torch.equal(from_ram, base)
+    assert torch.cuda.max_memory_allocated() - before <= factors + 2.1 * dense
