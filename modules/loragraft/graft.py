@@ -232,7 +232,7 @@ class Graft:
             self.calibrator.note_adapters(_names(self.request))
             raise
         report.warnings += [*new.residency.warnings, *self._watch.found]
-        self._watch.report_warnings = report.warnings
+        self._watch.report_warnings = new.residency.report_warnings = report.warnings
         return report
 
     def _swap(self, new: MountedRequest, entries: Sequence[RequestedAdapter], strengths: Sequence[float]) -> None:

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import loragraft
+from loragraft.host import Host
 from tests.support.layers import KINDS, float_linear
 
 WIDTH, DEPTH, RANK = 512, 24, 4
@@ -79,7 +80,7 @@ def only_free(size):
 @pytest.mark.parametrize("family", ["lora", "dora"])
 @pytest.mark.parametrize("kind", ["bnb-nf4", "sdnq-uint4"])
 @torch.no_grad()
-def test_on_a_full_gpu_a_request_runs_from_ram_or_fails_whole(tmp_path, kind, family):
+def test_on_a_full_gpu_a_request_runs_from_ram_or_fails_whole(tmp_path, monkeypatch, kind, family):
     width, rank = 2048, 512
     dense, factors = 4 * width * width, 2 * 4 * rank * width * DEPTH
     layer = KINDS[kind](float_linear(width, width))[0]
@@ -101,14 +102,18 @@ def test_on_a_full_gpu_a_request_runs_from_ram_or_fails_whole(tmp_path, kind, fa
         del ballast
     assert torch.equal(model(x), base)
 
-    with only_free(factors // 2):
-        report = graft.apply({path: 1.0})
-        from_ram = model(x)
-    assert len(report.layers) == DEPTH and "stay in RAM" in report.warnings[0]
+    from_ram = []
+    for trusting in (True, False):  # a host that vouches for room leaves it to an allocation to fail
+        monkeypatch.setattr(Host, "budgets_factors", trusting)
+        graft.apply({})
+        with only_free(factors // 2):
+            report = graft.apply({path: 1.0})
+            from_ram.append(model(x))
+        assert len(report.layers) == DEPTH and "stay in RAM" in report.warnings[0]
 
     graft.detach()
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     assert not loragraft.attach(model, graft.settings).apply({path: 1.0}).warnings
-    assert torch.equal(model(x), from_ram) and not torch.equal(from_ram, base)
+    assert all(torch.equal(model(x), each) and not torch.equal(each, base) for each in from_ram)
     assert torch.cuda.max_memory_allocated() - before <= factors + 2.1 * dense

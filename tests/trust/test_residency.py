@@ -49,7 +49,6 @@ def loads(monkeypatch):
 
     def counted(stack, *args):
         if seen.limit is not None and seen.alive >= seen.limit:
-            seen.limit += 1  # what the failed load had taken is free again
             raise torch.OutOfMemoryError("out of memory")
         loaded = load(stack, *args)
         seen.stacks.append(weakref.ref(loaded))
@@ -147,9 +146,19 @@ def test_what_does_not_fit_stays_on_the_host_with_a_warning(files, expected, loa
     report = loragraft.attach(model, QUIET).apply({files["lora"]: 1.0})
     for _ in range(2):
         assert torch.equal(run_flux(model), expected)
-    assert 0 < loads.alive < 8
+    assert 0 < loads.alive < 8 if found == "by asking" else loads.alive == 0  # a full card has no room to run
     assert len(report.warnings) == 1 and "stay in RAM" in report.warnings[0]
     assert caplog.text.count("stay in RAM") == 1
+
+
+def test_a_lack_of_room_that_shows_only_when_the_model_returns_reaches_the_report(files, expected, monkeypatch):
+    model = tiny_flux(None)
+    report = loragraft.attach(model, QUIET).apply({files["lora"]: 1.0})
+    with away(model):
+        monkeypatch.setattr(residency, "free_bytes", lambda device: 0)
+    assert not report.warnings
+    assert torch.equal(run_flux(model), expected)
+    assert len(report.warnings) == 1 and "stay in RAM" in report.warnings[0]
 
 
 def test_a_host_that_makes_room_is_trusted(files, loads, monkeypatch):

@@ -27,7 +27,8 @@ SMALL_SHARE = 1 / 8
 class Residency:
     """The loaders of a mounted request, with the device memory that they may keep, and their prefetching.
 
-    It holds them weakly, since each refers back to it. `warnings` says what did not fit.
+    It holds them weakly, since each refers back to it. `warnings` says what did not fit. An offloaded
+    model shows that only when it runs, so a warning is also added to `report_warnings`.
 
     budgeted: the host has made room for the stacks, so they stay unless an allocation fails.
     """
@@ -35,6 +36,7 @@ class Residency:
     def __init__(self, budgeted: bool = False) -> None:
         self._budgeted = budgeted
         self.warnings: list[str] = []
+        self.report_warnings: list[str] = []
         self._loaders: list[weakref.ref[StackLoader]] = []
         self._room: dict[torch.device, int] = {}
         self._groups: weakref.WeakKeyDictionary[Any, weakref.WeakSet[StackLoader]] = weakref.WeakKeyDictionary()
@@ -45,7 +47,7 @@ class Residency:
 
     def settle(self) -> None:
         """Load the stacks of the layers that are on their device, as far as they fit."""
-        self.warnings = []
+        self.warnings, self.report_warnings = [], []
         self._room.clear()
         for loader in self._living():
             loader.settle()
@@ -61,19 +63,17 @@ class Residency:
             free, spare = free_bytes(device), OFFLOADED_SPARE_BYTES if offloaded else SPARE_BYTES
             self._room[device] = sys.maxsize if self._budgeted else max(free - spare, int(free * SMALL_SHARE))
         if size > self._room[device]:
-            self.note_lack_of_room(device)
+            self._note_lack_of_room(device)
             return False
         self._room[device] -= size
         return True
 
-    def note_lack_of_room(self, device: torch.device) -> None:
-        self._room[device] = 0
-        if not self.warnings:
-            self.warnings.append(
-                f"the adapters don't all fit on {device}, so some stay in RAM and are copied over at every step, "
-                "which is slower; offload more of the model, or use a lower rank"
-            )
-            log.warning("%s", self.warnings[0])
+    def evict(self, device: torch.device) -> None:
+        """An allocation has failed, so the stacks that stay there leave the model no room to run: release them all."""
+        for loader in self._living():
+            if loader.device == device:
+                loader.evict()
+        self._note_lack_of_room(device)
 
     def note_departure(self, device: torch.device) -> None:
         """Weights have left the device. What is free there is asked again when some come back."""
@@ -97,6 +97,16 @@ class Residency:
             following.stream.wait_stream(backend.current_stream(loader.device))
         with backend.stream(following.stream):
             prefetch(list(self._groups[following]))
+
+    def _note_lack_of_room(self, device: torch.device) -> None:
+        self._room[device] = 0
+        if not self.warnings:
+            self.warnings.append(
+                f"the adapters don't all fit on {device}, so some stay in RAM and are copied over at every step, "
+                "which is slower; offload more of the model, or use a lower rank"
+            )
+            self.report_warnings += self.warnings
+            log.warning("%s", self.warnings[0])
 
     def _living(self) -> Sequence[StackLoader]:
         return [loader for reference in self._loaders if (loader := reference()) is not None]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from copy import copy, deepcopy
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -213,6 +214,12 @@ class StackLoader:
     def release(self) -> None:
         self._kept = self._prefetched = self._watch = None
 
+    def evict(self) -> None:
+        """Let go of a kept stack while the request stays on."""
+        if self._fetcher is None and self._kept is not None:
+            self._fetcher = StackFetcher(self, self._kept)
+        self._kept = None
+
     def start_copy(self, arrival: torch.Event) -> None:
         """Copy the stack over for the next call, which will wait for `arrival`."""
         residence = self._stack.residence
@@ -251,18 +258,17 @@ class StackLoader:
         size = stack_bytes([delta for delta, _ in self._stack.deltas], self.dtype)
         if not request.take_room(self.device, size, layer.is_offloaded(self.device)):
             return False
-        try:
+        with suppress(torch.OutOfMemoryError):
             self._kept = self._loaded()
-        except torch.OutOfMemoryError:
-            request.note_lack_of_room(self.device)
+        if self._kept is None:
+            request.evict(self.device)
             return False
         self._on_host = None
         return True
 
     def _on_weights_leaving(self) -> None:
         assert self._stack.residence is not None
-        if self._fetcher is None and self._kept is not None:
-            self._fetcher = StackFetcher(self, self._kept)
+        self.evict()
         self.release()
         self._stack.residence.request.note_departure(self.device)
 
