@@ -42,7 +42,7 @@ STRIP_ON_AMD = STRIP._replace(warps=8)
 """With four warps, two products spill registers on RDNA 3."""
 STRIP_TILES = 6
 """Longer strips spread the cost of their start, and shorter ones keep all of a large card busy."""
-STRIP_RANKS = 64
+STRIP_RANKS = 96
 """The most, over all of a strip's products, that fit in shared memory."""
 NOT_PREFETCHED = (LEVELS,)
 """Formats whose strips prefetch only their factors. Triton would send each look-up through shared memory."""
@@ -77,7 +77,7 @@ def fits_strips(rank: int, svd_rank: int, hadamard_rank: int, kronecker_run: int
         or max(svd_rank, hadamard_rank) > strips.SHORT.value
     ):
         return False
-    return bool(0 < rank + strips.SHORT.value * (bool(svd_rank) + 2 * hadamards) <= STRIP_RANKS)
+    return bool(rank <= 64 and 0 < rank + strips.SHORT.value * (bool(svd_rank) + 2 * hadamards) <= STRIP_RANKS)
 
 
 @cache
@@ -120,15 +120,16 @@ def adapted_weight(
         svd = (svd_up.contiguous(), svd_down, svd_down.shape[0], *svd_down.stride())
     rank = 0 if up is None else up.shape[1]
     low_rank = (None,) * 4 if up is None else (up, down, rank_strengths, rank)
-    in_strips = run >= strips.SHORTEST_RUN and not rotation and not columns % STRIP.width
+    in_strips = run >= strips.SHORTEST_RUN and not columns % STRIP.width
     if in_strips and fits_strips(rank, svd[2] or 0, hadamard_rank, kronecker_run, counts):
         tile = STRIP_ON_AMD if torch.version.hip else STRIP
-        tiles, steps = columns // tile.width, STRIP_TILES
+        tiles, steps = columns // tile.width, rotation // tile.width if rotation > tile.width else STRIP_TILES
         with _current(codes.device):
             strips.adapted_weight[math.ceil(tiles / steps), math.ceil(rows / tile.height)](
                 out, *stored, rows, tiles, steps, *svd, *low_rank, factors, table, strengths,
-                *decoder, max(rank, strips.SHORT.value), counts[TermKind.HADAMARD], counts[TermKind.KRONECKER],
-                counts[TermKind.GAIN], tile.height, tile.width, None if format in NOT_PREFETCHED else tile.stages,
+                *decoder, rotation, max(rank, strips.SHORT.value),
+                counts[TermKind.HADAMARD], counts[TermKind.KRONECKER], counts[TermKind.GAIN],
+                tile.height, tile.width, None if format in NOT_PREFETCHED else tile.stages,
                 num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=True,
             )  # fmt: skip
         return out

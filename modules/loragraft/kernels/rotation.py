@@ -5,7 +5,7 @@ and otherwise of Sylvester's 2×2 matrix. So sums between 64-column slices and o
 """
 
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls
-# ruff: noqa: ANN001, ANN201, ANN202
+# ruff: noqa: ANN001, ANN201
 
 import triton
 import triton.language as tl
@@ -15,7 +15,7 @@ import triton.language as tl
 def rotate(tile, DTYPE: tl.constexpr, SIZE: tl.constexpr):
     """The tile is max(SIZE, 64) columns wide. It is rounded to DTYPE on the way, as in SDNQ's own rotation."""
     HEIGHT: tl.constexpr = tile.shape[0]
-    signs = _signs(SIZE).to(DTYPE)
+    signs = first_signs(SIZE).to(DTYPE)
     if SIZE == 256:
         even, odd = tl.split(tl.permute(tl.reshape(tile, (HEIGHT, 2, 2, 64)), (0, 3, 1, 2)))
         a, c = tl.split(even)
@@ -34,7 +34,20 @@ def rotate(tile, DTYPE: tl.constexpr, SIZE: tl.constexpr):
 
 
 @triton.jit
-def _signs(SIZE: tl.constexpr):
+def source_slice(index, SIZE: tl.constexpr):
+    """Which of a row's 64-column slices `rotate_slice` needs, to make the one at `index`."""
+    return index ^ 3 if SIZE == 256 else index
+
+
+@triton.jit
+def rotate_slice(source, total, index, signs, SIZE: tl.constexpr):
+    """One slice of what `rotate` gives, in a quarter of the registers. `total` sums a wider block's slices, or is 0."""
+    share = -2.0 if SIZE == 256 else index % 2 * -2.0 if SIZE == 128 else 1.0
+    return tl.dot(((total + share * source) * SIZE**-0.5).to(signs.dtype), signs)
+
+
+@triton.jit
+def first_signs(SIZE: tl.constexpr):
     """The matrix's first 64 rows and columns, as 1, -1 and 0."""
     row, column = tl.arange(0, 64)[:, None], tl.arange(0, 64)[None, :]
     differing = row ^ column

@@ -7,13 +7,14 @@ and one gain.
 """
 
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls
-# ruff: noqa: ANN001, ANN201
+# ruff: noqa: ANN001, ANN201, ANN202
 
 import triton
 import triton.language as tl
 
 from loragraft.kernels.decoders import decode, load_stored
 from loragraft.kernels.packing import ENTRY_SIZE
+from loragraft.kernels.rotation import first_signs, rotate_slice, source_slice
 from loragraft.kernels.tiles import aligned, load_block, load_gains, load_scaled, peak_strength
 
 ENTRY = tl.constexpr(ENTRY_SIZE)
@@ -28,19 +29,30 @@ def adapted_weight(
     svd_up, svd_down, svd_rank, svd_rank_stride, svd_column_stride,
     up, down, rank_strengths, rank,
     factors, table, strengths,
-    FORMAT: tl.constexpr, BITS: tl.constexpr, EXPONENT: tl.constexpr, RUN: tl.constexpr,
+    FORMAT: tl.constexpr, BITS: tl.constexpr, EXPONENT: tl.constexpr, RUN: tl.constexpr, ROTATION: tl.constexpr,
     RANKS: tl.constexpr, HADAMARD: tl.constexpr, KRONECKER: tl.constexpr, GAIN: tl.constexpr,
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """A row has `tiles` tiles, and a program makes `steps` of them. `rank` is at most RANKS.
 
-    A tile lies within one column of a Kronecker term's w1.
+    A tile lies within one column of a Kronecker term's w1. If a rotation's block is wider than a tile, it is the strip.
     """
     columns, start = tiles * WIDTH, tl.program_id(0) * steps
     row = tl.program_id(1) * HEIGHT + tl.arange(0, HEIGHT)
     short = tl.arange(0, SHORT)
+    svd_left = None
     if svd_up is not None:
         svd_left = load_block(svd_up, row, short, rows, svd_rank, svd_rank, 1)
+    if ROTATION > 0:
+        signs = first_signs(ROTATION).to(out.dtype.element_ty)
+        # Zeros, but in a product's layout. Triton then decodes in that layout, and not through shared memory.
+        total = tl.dot(tl.full((HEIGHT, WIDTH), 0.0, signs.dtype), signs)
+    if ROTATION > WIDTH:
+        for part in tl.range(start, start + steps, num_stages=STAGES):
+            total += _base(
+                codes, scales, zeros, levels, group, scale_stride, row, part * WIDTH, rows, columns,
+                svd_left, svd_down, svd_rank, svd_rank_stride, svd_column_stride, FORMAT, BITS, EXPONENT, RUN, WIDTH,
+            )  # fmt: skip
     if up is not None:
         r, peak = tl.arange(0, RANKS), peak_strength(up, rank_strengths, rank)
         left = load_scaled(up, rank_strengths, 1 / peak, row, r, rows, rank, rank)
@@ -62,13 +74,12 @@ def adapted_weight(
     for step in tl.range(start, tl.minimum(start + steps, tiles), num_stages=STAGES):
         first = step * WIDTH
         column = first + tl.arange(0, WIDTH)
-        word, scale, zero = load_stored(
-            codes, scales, zeros, row, first, rows, columns, group, scale_stride, FORMAT, BITS, WIDTH, RUN
-        )
-        tile = decode(word, scale, zero, zeros, levels, FORMAT, BITS, EXPONENT, RUN)
-        if svd_up is not None:
-            right = load_block(svd_down, short, column, svd_rank, columns, svd_rank_stride, svd_column_stride)
-            tile = tl.dot(svd_left, right, tile)
+        tile = _base(
+            codes, scales, zeros, levels, group, scale_stride, row, source_slice(step, ROTATION) * WIDTH, rows, columns,
+            svd_left, svd_down, svd_rank, svd_rank_stride, svd_column_stride, FORMAT, BITS, EXPONENT, RUN, WIDTH,
+        )  # fmt: skip
+        if ROTATION > 0:
+            tile = rotate_slice(tile, total, step, signs, ROTATION)
         if GAIN:
             tile *= by_row[:, None] + gain_strength * load_gains(factors, column_gains, column, columns, 0.0)[None, :]
         if up is not None:
@@ -83,3 +94,21 @@ def adapted_weight(
             tile += outer[:, None] * tl.load(w2[:, None] + within[None, :]).to(tl.float32)
         at = out + row[:, None].to(tl.int64) * columns + column[None, :]
         tl.store(at, tile.to(out.dtype.element_ty), mask=row[:, None] < rows)
+
+
+@triton.jit
+def _base(
+    codes, scales, zeros, levels, group, scale_stride, row, first, rows, columns,
+    svd_left, svd_down, svd_rank, svd_rank_stride, svd_column_stride,
+    FORMAT: tl.constexpr, BITS: tl.constexpr, EXPONENT: tl.constexpr, RUN: tl.constexpr, WIDTH: tl.constexpr,
+):  # fmt: skip
+    """A tile of the stored weight, with its own SVD factors and before any rotation."""
+    word, scale, zero = load_stored(
+        codes, scales, zeros, row, first, rows, columns, group, scale_stride, FORMAT, BITS, WIDTH, RUN
+    )
+    tile = decode(word, scale, zero, zeros, levels, FORMAT, BITS, EXPONENT, RUN)
+    if svd_down is not None:
+        short, column = tl.arange(0, SHORT), first + tl.arange(0, WIDTH)
+        right = load_block(svd_down, short, column, svd_rank, columns, svd_rank_stride, svd_column_stride)
+        tile = tl.dot(svd_left, right, tile)
+    return tile
