@@ -22,11 +22,11 @@ from loragraft.hosting.plan import RequestPlan, plan_request
 from loragraft.hosting.prepare import AdapterCache, PreparedAdapter, compresses_as_released, prepare_from_header
 from loragraft.hosting.ram import return_freed_memory
 from loragraft.hosting.reach import RunWatch
-from loragraft.hosting.request import RequestedAdapter, parse, unmatched
+from loragraft.hosting.request import Request, RequestedAdapter, Source, Strength, parse, unmatched
 from loragraft.hosting.sharing import Neighbour, discover_base, sharing_warnings
 from loragraft.layers.discovery import Model
 from loragraft.report import Progress, Report
-from loragraft.settings import Settings, Use
+from loragraft.settings import Settings
 from loragraft.solver.precision import no_autocast
 
 log = logging.getLogger("loragraft")
@@ -93,18 +93,37 @@ class Graft:
                 self.calibrator.configure(settings)
             self._settings = settings
 
-    def apply(self, request: Mapping[Any, float | Use]) -> Report:
-        """Replace the previous request with {path: strength}. After any error, the previous request still stands."""
+    def apply(self, request: Request) -> Report:
+        """Replace the previous request with {source: strength}, or with [(source, strength), ...].
+
+        A source is a path, "hf://owner/repo[/file]" or a state dict. After any error, the previous request stands.
+        """
         return self._apply(request, keep_calibration=False)
 
-    def adjust(self, request: Mapping[Any, float | Use]) -> Report:
+    @contextmanager
+    def using(self, request: Request) -> Iterator[Report]:
+        """Hold the model for this thread with these adapters on, then put the earlier request back.
+
+        Other threads' calls on this graft wait until the block ends.
+        """
+        with self._lock:
+            mounted = self._mounted
+            earlier = PreparedRequest(self.model, self.request, mounted.strengths.values, mounted.plan, ())
+            report = self.apply(request)
+            try:
+                yield report
+            finally:
+                if not self._detached:
+                    self._put_back(earlier)
+
+    def adjust(self, request: Request) -> Report:
         """`apply` within a generation: it keeps the calibration of the last request, even if a newer one is ready."""
         return self._apply(request, keep_calibration=True)
 
-    def inspect(self, path: StrPath, use: float | Use = 1.0) -> Report:
+    def inspect(self, path: Source, use: Strength = 1.0) -> Report:
         """What `apply` would do with a file, from its header. It changes nothing, and works on a meta-device model."""
         with self._working():
-            (entry,) = parse({path: use})
+            (entry,) = parse([(path, use)])
             adapter = prepare_from_header(entry, self.model, self._settings)
             return self._plan([entry], [adapter], None).report()
 
@@ -187,17 +206,21 @@ class Graft:
             self._unregister()
             self._detached = True
 
-    def _apply(self, request: Mapping[Any, float | Use], keep_calibration: bool) -> Report:
+    def _apply(self, request: Request, keep_calibration: bool) -> Report:
         started = time.perf_counter()
         with self._working():
-            report = self._mount(self._prepare(request, keep_calibration))
+            report = self._mount(self._prepare(parse(request), keep_calibration))
             report.seconds = time.perf_counter() - started
             return report
 
+    def _put_back(self, earlier: PreparedRequest) -> None:
+        """Its files are not read again, unless the model has become another."""
+        with self._working():
+            self._mount(earlier if earlier.model is self.model else self._prepare(earlier.entries, False))
+
     def _prepare(
-        self, request: Mapping[Any, float | Use], keep_calibration: bool, progress: Progress | None = None
+        self, entries: Sequence[RequestedAdapter], keep_calibration: bool, progress: Progress | None = None
     ) -> PreparedRequest:
-        entries = parse(request)
         if not keep_calibration:
             self._check_weights(thoroughly=bool(entries) and not _only_uses_differ(entries, self.request))
         calibration = self._mounted.plan.calibration if keep_calibration else self.calibrator.current()
@@ -361,7 +384,7 @@ class ShellGraft(Graft):
     """
 
     def prepare(
-        self, request: Mapping[Any, float | Use], progress: Progress | None = None, keep_calibration: bool = False
+        self, request: Request, progress: Progress | None = None, keep_calibration: bool = False
     ) -> PreparedRequest:
         """The first half of `apply`: read, compress and plan. The model doesn't change.
 
@@ -369,7 +392,7 @@ class ShellGraft(Graft):
         `keep_calibration` makes it the first half of `adjust`.
         """
         with self._working():
-            return self._prepare(request, keep_calibration, progress)
+            return self._prepare(parse(request), keep_calibration, progress)
 
     def mount(self, prepared: PreparedRequest) -> Report:
         """The second half: replace the request that is on. Nothing is read or solved, so requests can take turns."""
@@ -386,7 +409,7 @@ class ShellGraft(Graft):
         with self._lock:
             return self._watch.warnings()
 
-    def compresses_as_released(self, request: Mapping[Any, float | Use], settings: Settings) -> bool:
+    def compresses_as_released(self, request: Request, settings: Settings) -> bool:
         """For the parameters of a compressed image that has no `keep`: whether `settings` compress as it was made.
 
         It reads headers only. Such an image was made as with `keep=0`, but slow terms were compressed on any layer.

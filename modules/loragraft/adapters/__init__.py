@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from loragraft.adapters.file_contents import EMBEDDING_PREFIX, EMBEDDING_REASON
 from loragraft.adapters.peft_config import config_beside
 from loragraft.adapters.summary import Summary, describe
-from loragraft.files.header import DTYPES, locate, read_header
+from loragraft.files.header import DTYPES, Header, locate, read_header
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -24,14 +24,14 @@ if TYPE_CHECKING:
 __all__ = ["EMBEDDING_REASON", "Summary", "bundled_embeddings", "describe", "files_of", "resolve"]
 
 
-def resolve(path: str | os.PathLike[str], components: Mapping[str, Component], component: str | None = None) -> Adapter:
-    """Matches a file or a PEFT folder to a model. `component` takes the denoiser's keys.
+def resolve(source: str | os.PathLike[str] | Header, components: Mapping[str, Component], component: str | None = None) -> Adapter:
+    """Matches a file, a PEFT folder or a state dict's header to a model. `component` takes the denoiser's keys.
 
     Raises AdapterError if nothing fits.
     """
     from loragraft.adapters.adapter import Adapter
 
-    return Adapter(path, components, component)
+    return Adapter(source, components, component)
 
 
 def files_of(path: str | os.PathLike[str]) -> list[Path]:

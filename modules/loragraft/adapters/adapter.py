@@ -19,6 +19,7 @@ from loragraft.adapters.summary import family_names, notes
 from loragraft.adapters.target_rows import RowSpan
 from loragraft.deltas import Component, Delta, Site
 from loragraft.errors import NothingFits
+from loragraft.files.header import Header
 from loragraft.files.tensors import MetaTensorReader, TensorReader
 
 
@@ -30,9 +31,9 @@ class Adapter:
     """
 
     def __init__(
-        self, path: str | os.PathLike[str], components: Mapping[str, Component], component: str | None
+        self, source: str | os.PathLike[str] | Header, components: Mapping[str, Component], component: str | None
     ) -> None:
-        self._contents = contents = FileContents(path)
+        self._contents = contents = FileContents(source)
         self.path, self.metadata, self.skipped = contents.path, contents.header.metadata, contents.skipped
         prefixes = {parsed.component for parsed in contents.parsed_names.values()}
         self._components = Components(self.path, components, component, prefixes)

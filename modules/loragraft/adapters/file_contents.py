@@ -11,7 +11,7 @@ from loragraft.adapters.architectures.table import Architecture, flatten
 from loragraft.adapters.families import REPLACEMENT, Family, Misfit, family_of
 from loragraft.adapters.keys import KeyGroup, gather, refused_method
 from loragraft.adapters.peft_config import PeftConfigs
-from loragraft.files.header import DTYPES, TensorInfo, read_header, refusal
+from loragraft.files.header import DTYPES, Header, TensorInfo, read_header, refusal
 
 EMBEDDING_PREFIX = "bundle_emb."
 EMBEDDING_REASON = "a bundled textual inversion, which is the host's to load"
@@ -27,8 +27,8 @@ class FileContents:
     Raises AdapterError for a file that no model could use.
     """
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.header = read_header(path)
+    def __init__(self, source: str | os.PathLike[str] | Header) -> None:
+        self.header = read_header(source)
         self.path = self.header.path
         self.skipped = [(key, "not a tensor") for key in self.header.others]
         self.embeddings = [entry for entry in self.header.entries if entry.key.startswith(EMBEDDING_PREFIX)]

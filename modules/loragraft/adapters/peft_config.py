@@ -107,10 +107,10 @@ class PeftConfigs:
             component, _, setting = name.rpartition(".")
             fields.setdefault(component, {})[setting] = value
         self._own = {name: PeftConfig(path, _HEADER_ENTRY, f, budget) for name, f in fields.items()}
-        self._path = path
+        self._header = header
         # A config left in a folder of many adapters must not rescale those of other writers.
         by_peft = path.stem.lower() == "adapter_model" or any("base_model.model." in e.key for e in header.entries)
-        beside = _read_beside(path) if by_peft else {}
+        beside = _read_beside(header) if by_peft else {}
         self._beside = [PeftConfig(path, CONFIG_FILE, beside, budget)] if beside else []
         listed = (config.fields.get("modules_to_save") for config in self.all())
         self._saved_whole = {str(name) for names in listed if isinstance(names, list) for name in names}
@@ -127,7 +127,7 @@ class PeftConfigs:
     def unread(self) -> dict[str, Any]:
         """The fields of a config that lies beside the file, but is not taken to be its own."""
         try:
-            return {} if self._beside else _read_beside(self._path)
+            return {} if self._beside else _read_beside(self._header)
         except AdapterError:
             return {}
 
@@ -146,8 +146,9 @@ def config_beside(path: Path) -> Path | None:
     return next((place for place in places if place.is_file()), None)
 
 
-def _read_beside(path: Path) -> dict[str, Any]:
-    place = config_beside(path)
+def _read_beside(header: Header) -> dict[str, Any]:
+    path = header.path
+    place = config_beside(path) if header.held is None else None
     if place is None:
         return {}
     try:

@@ -94,7 +94,7 @@ def export(
 def _gather(request: Sequence[RequestedAdapter], file: LoraWriter, rank: int) -> list[_SummedChange]:
     changes: dict[LayerSite, _SummedChange] = {}
     for entry in request:
-        adapter = resolve(entry.path, file.model.components, entry.use.component)
+        adapter = resolve(entry.source, file.model.components, entry.use.component)
         strengths = dict(zip(file.model.names, entry.strengths(file.model.names), strict=True))
         for found, delta in adapter.deltas(entry.use.max_rank):
             site, strength = cast(LayerSite, found), strengths[found.component, found.name]

@@ -61,7 +61,9 @@ class Header:
     metadata: dict[str, str] = field(default_factory=dict)
     pickled: bool = False
     others: list[str] = field(default_factory=list)
-    """A pickle's keys that hold no tensor."""
+    """The keys of a pickle or a state dict that hold no tensor."""
+    held: dict[str, Any] | None = None
+    """The tensors of a caller's state dict. There is no file then, and `path` is only a name."""
 
     @property
     def version(self) -> tuple[int, ...]:
@@ -100,7 +102,9 @@ def locate(path: str | os.PathLike[str]) -> Path:
         raise refusal(given, f"cannot be read ({error.strerror})") from error
 
 
-def read_header(given: str | os.PathLike[str]) -> Header:
+def read_header(given: str | os.PathLike[str] | Header) -> Header:
+    if isinstance(given, Header):
+        return given
     path = locate(given)
     try:
         header = Header(path, file_stamp(path))

@@ -43,6 +43,8 @@ class TensorReader:
                 del values
 
     def _start(self, entries: list[TensorInfo], pool: ThreadPoolExecutor) -> PendingRead:
+        if (held := self._header.held) is not None:  # copied, so that the caller may go on changing its own
+            return lambda: {e.key: _computable(held[e.key].to("cpu", copy=True).contiguous()) for e in entries}
         if self._header.pickled:
             return partial(self._from_pickle, entries)
         # Allocated on this thread: glibc gives each other thread a heap of its own, and can't return all of those.

@@ -177,7 +177,7 @@ def prepare_adapter(
 ) -> PreparedAdapter:
     """Read, cut and compress a file in bounded batches, so that a large one never fills the memory."""
     started = time.perf_counter()
-    adapter = resolve(entry.path, model.components, entry.use.component)
+    adapter = resolve(entry.source, model.components, entry.use.component)
     changes: list[WeightChange] = []
     solved = False
     deltas = adapter.deltas(entry.use.max_rank)
@@ -206,7 +206,7 @@ def _counted(deltas: Iterable[tuple[Site, Delta]], total: int, progress: Progres
 
 def prepare_from_header(entry: RequestedAdapter, model: Model, settings: Settings) -> PreparedAdapter:
     """What `prepare_adapter` would make, without values. Whatever goes to the solver retains NaN."""
-    adapter = resolve(entry.path, model.components, entry.use.component)
+    adapter = resolve(entry.source, model.components, entry.use.component)
     changes: list[WeightChange] = []
     for job in _cut_to_layers(adapter, adapter.outline(), entry, model, settings, changes):
         shape = job.terms[0].shape
@@ -220,7 +220,7 @@ def compresses_as_released(entry: RequestedAdapter, model: Model, settings: Sett
     """False if a layer may get other terms than from the version before `keep`, which compressed whatever was slow."""
     if settings.mode != "auto":
         return True
-    adapter = resolve(entry.path, model.components, entry.use.component)
+    adapter = resolve(entry.source, model.components, entry.use.component)
     changes: list[WeightChange] = []
     jobs = list(_cut_to_layers(adapter, adapter.outline(), entry, model, settings, changes))
     held = [term for change in changes for term in change.delta.terms if is_full(term)]

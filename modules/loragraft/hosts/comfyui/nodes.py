@@ -13,7 +13,7 @@ from loragraft.adapters import files_of
 from loragraft.convert.export import export
 from loragraft.errors import AdapterError
 from loragraft.files.stamp import file_stamp
-from loragraft.hosting.request import RequestedAdapter
+from loragraft.hosting.request import parse
 from loragraft.hosts.comfyui import direct_reads, status
 from loragraft.hosts.comfyui.callbacks import put_chain
 from loragraft.hosts.comfyui.chain import AdapterChain, Link, default_settings
@@ -189,9 +189,9 @@ class SaveNode:
     def run(self, model: Any, filename_prefix: str, rank: int, clip: Any = None) -> dict[str, Any]:
         chain = AdapterChain.of(model)
         patchers = [model] if clip is None else [model, clip.patcher]
-        entries = [RequestedAdapter(label, replace(use, text_encoder=0.0)) for label, use in chain.request().items()]
+        entries = parse({label: replace(use, text_encoder=0.0) for label, use in chain.request().items()})
         if clip is not None:
-            entries += [RequestedAdapter(*pair) for pair in AdapterChain.of(clip.patcher).request().items()]
+            entries += parse(AdapterChain.of(clip.patcher).request())
         if not entries:
             raise AdapterError("there is nothing to save: connect a model that has passed a loragraft loader")
         host = ComfyHost(*patchers)
