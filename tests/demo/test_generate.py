@@ -64,6 +64,26 @@ def test_a_schedule_sets_the_strength_of_each_step():
     assert np.array_equal(picture("<lora:gold:0@0,1@1>"), expected)
 
 
+def test_a_path_and_the_word_lyco_name_an_adapter_too():
+    plain = picture("<lora:glow:0.8>")
+    assert np.array_equal(picture(f"<lyco:{demo.LOKR}:0.8>"), plain) and not np.array_equal(picture(""), plain)
+
+
+def test_a_grid_holds_the_images_of_each_seed_and_strength():
+    assert main(["generate", "a cat <lora:gold:0.5>", "--count", "2", "--out", "half.png"]) == 0
+    assert main(["generate", "a cat <lora:gold>", "--count", "2", "--grid", "0,0.5", "--out", "grid.png"]) == 0
+    cells = np.array(Image.open("grid.png"))[-128:]
+    assert np.array_equal(cells[:64, :64], picture(""))
+    assert np.array_equal(cells[:, 64:], np.concatenate([Image.open(f"half-{number}.png") for number in (1, 2)]))
+    assert "Seed: 1," in Image.open("half-2.png").info["parameters"]
+
+
+def test_a_negative_prompt_reaches_flux():
+    assert main(["generate", "a cat", "--negative", "a dog", "--out", "negative.png"]) == 0
+    with Image.open("negative.png") as image:
+        assert not np.array_equal(image, picture("")) and "\nNegative prompt: a dog\n" in image.info["parameters"]
+
+
 def test_a_subject_that_the_model_cannot_draw_is_pointed_out(capsys):
     assert main(["generate", "a cathedral", "--steps", "1"]) == 0
     assert "names.txt" in capsys.readouterr().err
@@ -78,12 +98,17 @@ def test_a_subject_that_the_model_cannot_draw_is_pointed_out(capsys):
         (["a cat <lora:glow>", "--model", "."], "give --lora-dir"),
         (["a cat", "--model", "./nowhere"], "no such folder"),
         (["a cat", "--model", "."], "neither model_index.json nor config.json"),
-        (["a cat", "--model", "cut.safetensors"], "is a file"),
+        (["a cat", "--model", "cut.safetensors"], "download it again"),
         (["a cat", "--model", str(demo.MODEL / "vae")], "not a text-to-image pipeline"),
         (["a cat", "--quantize", "uint99"], "'uint99'"),
         (["a cat", "--device", "abacus"], "'abacus'"),
         (["a cat", "--rank", "0"], "rank"),
         (["a cat", "--width", "8"], "multiples of 16"),
+        (["a cat", "--grid", "0,1"], "it has none"),
+        (["a cat", "--negative", "<lora:glow>"], "takes no tag"),
+        (["a cat", "--negative", "a dog", "--true-cfg", "1"], "does nothing unless --true-cfg"),
+        (["a cat", "--components", "."], "one .safetensors or .gguf file"),
+        (["a cat <lyco:glow"], "<lyco: tag is not closed"),
         (["a cat", "--seed", "-1"], "--seed"),
         (["a cat", "--out", "cut.safetensors"], ".png"),
     ],

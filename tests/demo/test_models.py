@@ -10,10 +10,10 @@ from loragraft import demo
 from loragraft.cli import models
 
 
-def load(*words):
+def load(*words, **options):
     parser = argparse.ArgumentParser()
     models.arguments(parser)
-    return models.load(parser.parse_args([*map(str, words), "--device", "cpu"]))
+    return models.load(parser.parse_args([*map(str, words), "--device", "cpu"]), **options)
 
 
 def sdnq_types(module):

@@ -2,6 +2,7 @@ import pytest
 
 from loragraft import AdapterError, demo
 from loragraft.cli.tags import read_prompt
+from loragraft.prompts.tags import split_prompt
 
 
 def test_plain_tags_of_one_file_add_up_however_it_is_spelled():
@@ -16,3 +17,9 @@ def test_plain_tags_of_one_file_add_up_however_it_is_spelled():
 def test_what_is_no_strength_is_refused_before_a_model_loads(fields):
     with pytest.raises(AdapterError, match=f"<lora:glow:{fields}>"):
         read_prompt(f"a cat <lora:glow:{fields}>", [demo.ADAPTERS])
+
+
+def test_a_drive_letter_is_part_of_the_name():
+    _, tags = split_prompt(r"<lora:C:\my loras\a.safetensors:0.8> <lora:c:0.5> <lyco:d:/a>")
+    found = [(tag.name, tag.sides[0].at(0, 4)) for tag in tags]
+    assert found == [(r"C:\my loras\a.safetensors", 0.8), ("c", 0.5), ("d:/a", 1)]

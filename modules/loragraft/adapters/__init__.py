@@ -24,7 +24,9 @@ if TYPE_CHECKING:
 __all__ = ["EMBEDDING_REASON", "Summary", "bundled_embeddings", "describe", "files_of", "resolve"]
 
 
-def resolve(source: str | os.PathLike[str] | Header, components: Mapping[str, Component], component: str | None = None) -> Adapter:
+def resolve(
+    source: str | os.PathLike[str] | Header, components: Mapping[str, Component], component: str | None = None
+) -> Adapter:
     """Matches a file, a PEFT folder or a state dict's header to a model. `component` takes the denoiser's keys.
 
     Raises AdapterError if nothing fits.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import hashlib
-import inspect
 import sys
 import time
 from collections.abc import Sequence
@@ -74,17 +73,21 @@ def _capture(calibrator: Calibrator, pipeline: Any, prompts: Sequence[str], args
     import torch
     from tqdm import tqdm
 
-    if isinstance(pipeline, torch.nn.Module) or "prompt" not in inspect.signature(pipeline.__call__).parameters:
-        raise ValueError(f"{args.model!r} is not a pipeline that takes a prompt; use graft.calibrating() from Python")
+    accepted = models.accepted_by(pipeline, args)
+    if "prompt" not in accepted and (args.prompts or args.size):
+        raise ValueError(f"{args.model!r} is unconditional; leave out --prompts and --size")
     asked = {"num_inference_steps": args.steps, "height": args.size, "width": args.size}
     options = models.sampling(args) | {name: value for name, value in asked.items() if value is not None}
+    if "prompt" not in accepted:
+        options.setdefault("num_inference_steps", models.UNCONDITIONAL_STEPS)
     pipeline.set_progress_bar_config(disable=True)
     task = hashlib.sha256(ascii((prompts, sorted(options.items()), args.seed)).encode()).hexdigest()[:16]
     with calibrator.calibrating(task, add=args.add) as capture:
         done = capture.position
         for prompt in tqdm(prompts[done:], "Calibrating", len(prompts), initial=done, unit="picture"):
             generator = torch.Generator().manual_seed(args.seed + capture.position)
-            pipeline(prompt=prompt, generator=generator, output_type="latent", **options)
+            conditioning = {"prompt": prompt} if "prompt" in accepted else {}
+            pipeline(**conditioning, generator=generator, output_type="latent", **options)
             capture.position += 1
             if time.monotonic() > capture.saved_at + CHECKPOINT_SECONDS:
                 calibrator.checkpoint(capture)

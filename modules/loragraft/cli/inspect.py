@@ -9,8 +9,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
+import loragraft
 from loragraft import adapters
+from loragraft.cli import models
 from loragraft.errors import printable
+from loragraft.files.hub import local_path
 from loragraft.host import EXPERTS, has_two_experts
 
 FORMAT_VERSION = 1
@@ -18,14 +21,14 @@ _REASONS_SHOWN = 12
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="an adapter file, or a PEFT folder")
-    parser.add_argument("--model", metavar="PATH_OR_ID", help="also match it to this model, whose weights are not read")
+    parser.add_argument("file", metavar="FILE", help="an adapter file, a PEFT folder or hf://owner/repo[/file]")
+    models.source_arguments(parser, "to match it to; no weights are read")
     parser.add_argument("--json", action="store_true", help="print everything, as JSON")
 
 
 def run(args: argparse.Namespace) -> int:
-    facts = {"version": FORMAT_VERSION, **asdict(adapters.describe(args.file))}
-    if args.model is not None:
+    facts = {"version": FORMAT_VERSION, **asdict(adapters.describe(local_path(args.file)))}
+    if args.model is not None or args.components is not None:
         facts |= _against_model(args, facts["components"])
     facts["skipped"] = [{"key": key, "reason": reason} for key, reason in facts["skipped"]]
     print(json.dumps(facts, indent=2) if args.json else "\n".join(map(printable, _lines(facts))))
@@ -33,10 +36,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _against_model(args: argparse.Namespace, components: Mapping[str, int]) -> dict[str, Any]:
-    import loragraft
-    from loragraft.cli import models
-
-    model = models.load_without_weights(args.model)
+    model = models.load_without_weights(args.model, args.components)
     graft = loragraft.attach(model, loragraft.Settings(capture=False, calibration="off"))
     # Wan 2.2's two denoisers have the same layers, so the first can stand for both.
     high_noise, low_noise = EXPERTS

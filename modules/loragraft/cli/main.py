@@ -19,7 +19,7 @@ COMMANDS = {
     "export": "write any adapter or stack as one plain LoRA",
     "restore": "write a LoRA that undoes quantization error",
 }
-DEMO_PACKAGES = {"accelerate", "diffusers", "PIL", "sdnq", "tqdm", "transformers"}
+DEMO_PACKAGES = {"accelerate", "diffusers", "gguf", "PIL", "sdnq", "tqdm", "transformers"}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

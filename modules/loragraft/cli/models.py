@@ -3,46 +3,58 @@
 from __future__ import annotations
 
 import argparse
-import json
+import inspect
 import os
-import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from loragraft import Settings, demo
-from loragraft.host import DENOISERS
+from loragraft import Settings, adapters, demo
+from loragraft.cli import single_file
+from loragraft.cli.configs import ModelConfigs, class_of, empty_model
+from loragraft.host import DENOISERS, components_of
 from loragraft.settings import CALIBRATIONS, MODES, ROUTES
 
 if TYPE_CHECKING:
     from loragraft.calibration import Calibrator
+    from loragraft.hosting.request import RequestedAdapter
     from loragraft.layers.discovery import Model
 
-ROOT_CONFIGS = ("model_index.json", "config.json")
-HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 DTYPES = ("float32", "bfloat16", "float16")
+UNCONDITIONAL_STEPS = 50
+"""For calibrating a pipeline such as DDPM's, whose own default is 1,000."""
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     """Add what `load` reads."""
     group = parser.add_argument_group("model")
-    group.add_argument(
-        "--model",
-        metavar="PATH_OR_ID",
-        help="folder or Hugging Face id of a diffusers pipeline or of one model (default: the built-in model)",
-    )
+    source_arguments(group, "(default: the built-in model)")
     group.add_argument(
         "--quantize",
         metavar="TYPE",
         help=f"quantize the denoiser with SDNQ (int8, uint4...) or 'none' (default: {demo.QUANTIZATION} if built in)",
     )
+    group.add_argument("--quantize-conv", action="store_true", help="quantize convolutions too, not only linears")
     group.add_argument("--device", help="such as cuda or cpu (default: the GPU, but the CPU for the built-in model)")
     group.add_argument("--dtype", choices=DTYPES, help="default: float32 on the CPU, else bfloat16")
     group.add_argument("--offload", action="store_true", help="keep each component on the CPU until it runs")
     group.add_argument("--data-dir", type=Path, metavar="DIR", help="where calibration is stored")
+
+
+def source_arguments(group: argparse._ActionsContainer, purpose: str) -> None:
+    """Add what says where the model is."""
+    group.add_argument(
+        "--model",
+        metavar="PATH_OR_ID",
+        help=f"a diffusers folder, a Hugging Face id, or a denoiser in one .safetensors or .gguf file {purpose}",
+    )
+    group.add_argument(
+        "--components", metavar="PATH_OR_ID", help="for one file: the pipeline whose other components go with it"
+    )
 
 
 def hosting_arguments(parser: argparse.ArgumentParser) -> None:
@@ -77,10 +89,17 @@ def sampling(args: argparse.Namespace) -> dict[str, Any]:
     return dict(demo.SAMPLING) if is_built_in(args) else {}
 
 
-def load(args: argparse.Namespace) -> Any:
-    """A pipeline, or a bare module if `--model` names one; quantized, and on its device."""
+def load(args: argparse.Namespace, denoiser_only: bool = False) -> Any:
+    """A pipeline, or a bare module if `--model` names one; quantized, and on its device.
+
+    With `denoiser_only`, a pipeline's other components are neither downloaded nor loaded, and it can't generate.
+    """
     import torch
 
+    _check_components(args.model, args.components)
+    quantization = args.quantize or (demo.QUANTIZATION if args.model is None else "none")
+    if args.quantize_conv and quantization == "none":
+        raise ValueError("--quantize-conv needs a type, as in --quantize uint4")
     device = _device(args)
     dtype = getattr(torch, args.dtype or ("float32" if device.type == "cpu" else "bfloat16"))
     if device.type == "cpu":
@@ -90,16 +109,21 @@ def load(args: argparse.Namespace) -> Any:
         if dtype != torch.float32:
             model.to(dtype=dtype)
     else:
-        model = _pretrained(args.model, dtype)
-    quantization = args.quantize or (demo.QUANTIZATION if args.model is None else "none")
+        model = _pretrained(args.model, args.components, dtype, denoiser_only)
     if quantization != "none":
-        _quantize(model, quantization, device)
+        _quantize(model, quantization, args.quantize_conv, device)
     if args.offload and device.type != "cpu":
-        if not hasattr(model, "enable_model_cpu_offload"):
+        if hasattr(model, "enable_model_cpu_offload"):
+            model.enable_model_cpu_offload(device=device)
+        elif isinstance(model, SimpleNamespace):
+            for module in components_of(model).values():
+                import_module("accelerate").cpu_offload_with_hook(module, device)
+        else:
             raise ValueError(f"--offload needs a pipeline, and {args.model!r} is a single model")
-        model.enable_model_cpu_offload(device=device)
-        return model
-    return model.to(device)
+    else:
+        for module in components_of(model).values() if isinstance(model, SimpleNamespace) else [model]:
+            module.to(device)
+    return model
 
 
 @contextmanager
@@ -113,20 +137,45 @@ def layers_and_calibrator(loaded: Any, settings: Settings) -> Iterator[tuple[Mod
         yield model, calibrator
 
 
-def load_without_weights(name: str | None) -> Any:
+def load_without_weights(name: str | None, components: str | None = None) -> Any:
     """The model on the meta device, from its configuration alone: no weight is read or downloaded."""
     name = str(demo.MODEL) if name is None else name
-    folder = _configs(name)
-    config = _root_config(name, folder)
-    if not _is_pipeline(config):
-        return _empty(_class_of(name, config), config)
-    # A pipeline's constructor wants tokenizers too, and hosting needs only its modules and its class's name.
-    pipeline = type(config["_class_name"], (), {})()
-    for component, origin in config.items():
-        if isinstance(origin, list) and None not in origin and (file := folder / component / "config.json").exists():
-            part = _read_json(file)
-            setattr(pipeline, component, _empty(_class_of(name, part), part))
-    return pipeline
+    _check_components(name, components)
+    if single_file.is_single_file(name):
+        if components is None:
+            return empty_model(name, single_file.find_config(Path(name)))
+        single_file.read_shapes(Path(name))
+    configs = ModelConfigs.find(components or name)
+    if not configs.is_pipeline:
+        return empty_model(configs.name, configs.root)
+    return _modules_of(configs, {part: empty_model(name, config) for part, config in configs.components().items()})
+
+
+def adapts_text_encoders(request: Iterable[RequestedAdapter]) -> bool:
+    """If not, a command that generates nothing needs only the denoiser."""
+    components = (name for entry in request for name in adapters.describe(entry.path).components)
+    targets = (entry.use.component for entry in request if entry.use.component)
+    return any(name not in (*DENOISERS, "denoiser") for name in (*components, *targets))
+
+
+def accepted_by(pipeline: Any, args: argparse.Namespace) -> Collection[str]:
+    """The names that the pipeline can be called with. Raises ValueError for a model that generates nothing."""
+    if hasattr(pipeline, "components"):
+        accepted = inspect.signature(pipeline.__call__).parameters
+        if "prompt" in accepted or "batch_size" in accepted:  # unconditional pipelines take a number of images
+            return accepted
+    remedy = "give --components" if single_file.is_single_file(args.model) else "give a whole pipeline as --model"
+    raise ValueError(f"{args.model!r} is a {type(pipeline).__name__}, not a text-to-image pipeline; {remedy}")
+
+
+def _modules_of(configs: ModelConfigs, modules: Mapping[str, Any]) -> Any:
+    """A pipeline's constructor wants tokenizers too, and hosting needs only its modules and its class's name."""
+    return type(configs.root["_class_name"], (SimpleNamespace,), {"__hash__": object.__hash__})(**modules)
+
+
+def _check_components(name: str | None, components: str | None) -> None:
+    if components is not None and not (name and single_file.is_single_file(name)):
+        raise ValueError("--components goes with a --model that is one .safetensors or .gguf file")
 
 
 def _device(args: argparse.Namespace) -> Any:
@@ -141,86 +190,49 @@ def _device(args: argparse.Namespace) -> Any:
         raise ValueError(f"--device {args.device!r} can't be used: {error}") from error
 
 
-def _pretrained(name: str, dtype: Any) -> Any:
-    config = _root_config(name, _configs(name))
+def _pretrained(name: str, components: str | None, dtype: Any, denoiser_only: bool) -> Any:
+    path = Path(name) if single_file.is_single_file(name) else None
+    if path is not None and components is None:
+        return single_file.load(path, single_file.find_config(path), dtype)
+    configs = ModelConfigs.find(components or name)
+    if not configs.is_pipeline:
+        if path is not None:
+            return single_file.load(path, configs.root, dtype)
+        return _from_pretrained(class_of(name, configs.root), name, dtype)
+    modules = {}
+    for part, config in configs.denoisers().items() if path or denoiser_only else ():
+        if path is not None and not modules:
+            modules[part] = single_file.load(path, config, dtype)
+        elif denoiser_only:
+            subfolder = configs.subfolder(part) or None
+            modules[part] = _from_pretrained(class_of(name, config), configs.name, dtype, subfolder=subfolder)
+    if denoiser_only:
+        return _modules_of(configs, modules)
     from diffusers import DiffusionPipeline
 
+    return _from_pretrained(DiffusionPipeline, configs.name, dtype, **modules)
+
+
+def _from_pretrained(loader: Any, name: str, dtype: Any, **options: Any) -> Any:
     import_module("sdnq")  # registers its quantizer, for checkpoints that were saved with it
-    loader = DiffusionPipeline if _is_pipeline(config) else _class_of(name, config)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*torch_dtype")  # diffusers 0.39 does not know `dtype` yet
-        return loader.from_pretrained(name, torch_dtype=dtype)
+        return loader.from_pretrained(name, torch_dtype=dtype, **options)
 
 
-def _quantize(model: Any, quantization: str, device: Any) -> None:
+def _quantize(model: Any, quantization: str, convolutions: bool, device: Any) -> None:
     from sdnq import sdnq_post_load_quant
     from sdnq.common import dtype_dict
 
     if quantization not in dtype_dict:
         raise ValueError(f"--quantize {quantization!r} is not a type of SDNQ's, such as int8, uint4 or uint3")
-    parts = [getattr(model, name, None) for name in DENOISERS] if hasattr(model, "components") else [model]
-    if not (denoisers := [part for part in parts if part is not None]):
+    if not (denoisers := [part for name, part in components_of(model).items() if name in (*DENOISERS, "")]):
         raise ValueError(f"--quantize needs a transformer or a UNet, and {type(model).__name__} has neither")
     for denoiser in denoisers:
-        if hasattr(denoiser.config, "quantization_config"):
+        if hasattr(denoiser.config, "quantization_config") or getattr(denoiser, "hf_quantizer", None):
             raise ValueError("the model is quantized already; leave out --quantize")
-        sdnq_post_load_quant(denoiser, weights_dtype=quantization, quantization_device=device, return_device="cpu")
-
-
-def _configs(name: str) -> Path:
-    """The folder with a model's configuration. Of a Hugging Face repository, nothing else is fetched."""
-    path = Path(name)
-    if path.is_dir():
-        return path
-    if path.exists():
-        raise ValueError(f"{name!r} is a file; --model takes a folder in the diffusers layout, or a Hugging Face id")
-    if not HUB_ID.fullmatch(name):
-        raise FileNotFoundError(f"{name!r}: no such folder")
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(name, allow_patterns=[*ROOT_CONFIGS, "*/config.json"]))
-    except (OSError, ValueError) as error:
-        raise OSError(f"{name!r} is no folder, and can't be had from Hugging Face: {error}") from error
-
-
-def _root_config(name: str, folder: Path) -> dict[str, Any]:
-    for file in ROOT_CONFIGS:
-        if (folder / file).exists():
-            return _read_json(folder / file)
-    raise ValueError(f"{name!r} is not a model: it has neither {' nor '.join(ROOT_CONFIGS)}")
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        config = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{str(path)!r} is not valid JSON: {error}") from error
-    if not isinstance(config, dict):
-        raise ValueError(f"{str(path)!r} is not a JSON object")
-    return config
-
-
-def _is_pipeline(config: dict[str, Any]) -> bool:
-    return "Pipeline" in str(config.get("_class_name"))
-
-
-def _class_of(name: str, config: dict[str, Any]) -> Any:
-    library = "diffusers" if "_class_name" in config else "transformers"
-    class_name = config.get("_class_name") or (config.get("architectures") or [None])[0]
-    if (found := getattr(import_module(library), str(class_name), None)) is None:
-        raise ValueError(f"{name!r}: the installed {library} has no model class {class_name!r}")
-    return found
-
-
-def _empty(model_class: Any, config: dict[str, Any]) -> Any:
-    import torch
-
-    config = {key: value for key, value in config.items() if key != "quantization_config"}
-    with torch.device("meta"):
-        if "_class_name" in config:
-            return model_class.from_config(config)
-        return model_class(model_class.config_class.from_dict(config))
+        places = {"quantization_device": device, "return_device": "cpu"}
+        sdnq_post_load_quant(denoiser, weights_dtype=quantization, quant_conv=convolutions, **places)
 
 
 def positive(text: str) -> int:

@@ -8,7 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from loragraft.errors import AdapterError
-from loragraft.prompts.names import find_adapter, list_adapters
+from loragraft.files.header import PEFT_FILES
+from loragraft.files.hub import local_path
+from loragraft.prompts.names import UnknownAdapter, find_adapter, list_adapters
 from loragraft.prompts.schedule import Schedule
 from loragraft.prompts.tags import SYNTAX, Tag, split_prompt
 
@@ -23,11 +25,22 @@ def read_prompt(prompt: str, folders: Sequence[Path]) -> tuple[str, list[Tag], d
             raise NotADirectoryError(f"{str(folder)!r}: no such folder")
     if not tags:
         return text, [], {}
-    if not folders:
-        raise AdapterError(f"no adapter {tags[0].name!r} in any folder; give --lora-dir")
     listings = {folder: list_adapters(folder) for folder in folders}
-    files = {tag.name: find_adapter(tag.name, listings) for tag in tags}
+    files = {tag.name: _find(tag.name, listings) for tag in tags}
     return text, _add_up_repeats(tags, files), files
+
+
+def _find(name: str, listings: Mapping[Path, Sequence[Path]]) -> Path:
+    """The folders come first. A command's prompt is its user's own, so a name may also be a path."""
+    path = local_path(name)
+    try:
+        return find_adapter(name, listings)
+    except UnknownAdapter as error:
+        if path.is_file() or any((path / file).is_file() for file in PEFT_FILES):
+            return path
+        if listings:
+            raise
+        raise AdapterError(f"no adapter {name!r} in any folder; give --lora-dir, or the file's path") from error
 
 
 def _refuse_mistakes(tag: Tag) -> None:

@@ -11,6 +11,10 @@ from loragraft.errors import AdapterError
 from loragraft.files.suffixes import ADAPTER_SUFFIXES
 
 
+class UnknownAdapter(AdapterError):
+    """No listed adapter has the name."""
+
+
 def find_adapter(name: str, listings: Mapping[Path, Sequence[Path]]) -> Path:
     """The adapter with this `stem` or `subfolder/stem`, in the first folder that has one. The suffix is optional.
 
@@ -27,7 +31,7 @@ def find_adapter(name: str, listings: Mapping[Path, Sequence[Path]]) -> Path:
             return folder / matches[0]
     where = " or ".join(repr(str(folder)) for folder in listings) or "any folder"
     stems = [_without_suffix(path).name for paths in listings.values() for path in paths]
-    raise AdapterError(f"no adapter {name!r} in {where}; {remedy_for_unknown(name, stems)}")
+    raise UnknownAdapter(f"no adapter {name!r} in {where}; {remedy_for_unknown(name, stems)}")
 
 
 def remedy_for_unknown(name: str, known: Iterable[str]) -> str:

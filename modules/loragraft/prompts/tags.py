@@ -1,6 +1,6 @@
 """The grammar of `<lora:name[:strength][:word][:key=value]...>`, which reads a tag as SD.Next does.
 
-It also takes a decimal comma. Nothing here needs a model. What a tag means for one is in `request.py`.
+It also takes a decimal comma, and `<lyco:`. Nothing here needs a model. What a tag means for one is in `request.py`.
 """
 
 from __future__ import annotations
@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from loragraft.errors import AdapterError
 from loragraft.prompts.schedule import Schedule, parse_number
 
-TAG = re.compile(r"<lora:([^<>]*)>", re.IGNORECASE)
+TAG = re.compile(r"<(?:lora|lyco):\s*(?P<drive>[a-z]:(?=[\\/]))?(?P<fields>[^<>]*)>", re.IGNORECASE)
+"""`lyco` is an older word for the same. The colon of a Windows path's drive ends no field."""
 SIDE_KEYS = ("in", "mid", "out")
 KEYS = ("te", "unet", *SIDE_KEYS, "dyn", "module", "lbw")
 EXPERT_WORDS = ("high", "low")
@@ -61,14 +62,14 @@ def split_prompt(prompt: str, default_strength: float = 1.0) -> tuple[str, list[
     """
     tags = []
     for match in TAG.finditer(prompt):
-        name, *fields = (field.strip() for field in match[1].split(":"))
+        name, *fields = (field.strip() for field in match["fields"].split(":"))
         if not name:
             raise AdapterError(f"{match[0]} names no adapter; write <lora:name> or <lora:name:strength>")
         words, options = _words_and_options(fields)
-        tags.append(_tag(match[0], name, words, options, default_strength))
+        tags.append(_tag(match[0], (match["drive"] or "") + name, words, options, default_strength))
     text = " ".join(TAG.sub(" ", prompt).split())
-    if "<lora:" in text.lower():
-        raise AdapterError(f"a <lora: tag is not closed in {text!r}")
+    if opening := re.search("<(lora|lyco):", text, re.IGNORECASE):
+        raise AdapterError(f"a {opening[0].lower()} tag is not closed in {text!r}")
     return text, tags
 
 

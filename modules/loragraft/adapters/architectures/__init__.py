@@ -8,6 +8,7 @@ from loragraft.adapters.architectures.auraflow import AURAFLOW
 from loragraft.adapters.architectures.cascade import STABLE_CASCADE
 from loragraft.adapters.architectures.cogvideo import COGVIDEOX
 from loragraft.adapters.architectures.cosmos import COSMOS
+from loragraft.adapters.architectures.ddpm import DDPM
 from loragraft.adapters.architectures.flux1 import BRIA, CHROMA, FLUX1, LONGCAT, OVIS
 from loragraft.adapters.architectures.flux2 import FLUX2
 from loragraft.adapters.architectures.flux3 import FLUX3
@@ -31,6 +32,7 @@ from loragraft.adapters.architectures.wan import WAN
 # Where two share a sign or a class, the one with a sign of its own comes first.
 ARCHITECTURES = (
     STABLE_CASCADE,
+    DDPM,
     UNET,
     *UNTRANSLATED,
     AURAFLOW,
