@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from loragraft import AdapterError, Use
+from loragraft.errors import printable
 from loragraft.prompts.blocks import Blocks
 from loragraft.prompts.request import ResolvedTag, TagContext, TagRequest
 from loragraft.prompts.tags import parse_tag, split_prompt
@@ -159,7 +160,7 @@ def test_any_tag_is_refused_by_name_or_finite_at_every_step(name, items, steps):
     try:
         tag = read(text, steps=steps)
     except AdapterError as error:
-        assert text in str(error)
+        assert printable(text) in str(error)
         return
     for use in map(tag.use, range(steps)):
         assert all(map(math.isfinite, (use.strength, use.text_encoder)))
