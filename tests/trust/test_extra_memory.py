@@ -117,3 +117,10 @@ def test_on_a_full_gpu_a_request_runs_from_ram_or_fails_whole(tmp_path, monkeypa
     assert not loragraft.attach(model, graft.settings).apply({path: 1.0}).warnings
     assert all(torch.equal(model(x), each) and not torch.equal(each, base) for each in from_ram)
     assert torch.cuda.max_memory_allocated() - before <= factors + 2.1 * dense
+
+    def needs_the_factors_room(*_):
+        torch.empty(factors // 2, dtype=torch.uint8, device="cuda")
+
+    model[2].register_forward_pre_hook(needs_the_factors_room)
+    with only_free(0):
+        assert torch.equal(model(x), from_ram[0])

@@ -14,6 +14,8 @@ import loragraft
 from loragraft import Settings, Use
 from loragraft.graft import ShellGraft
 from loragraft.host import Host
+from loragraft.routes.intercept import interceptors
+from loragraft.routes.retry import RetryFromRam
 from tests.calibration.support import Pipeline, calibrate, correlated, mlp, seeded
 from tests.support.files import linears, write_lora
 from tests.support.models import error, run_flux, snapshot, tiny_flux
@@ -155,7 +157,8 @@ def test_a_layer_that_never_ran_is_said_once_and_later_steps_are_not_watched(pat
     report = graft.apply({path: 1.0})
     assert not report.warnings and not graft.never_ran()
     model(x)
-    assert not any("forward" in vars(module) for module in (model, *model.blocks))
+    assert not any("forward" in vars(block) for block in model.blocks)
+    assert [type(each) for each in interceptors(model)] == [RetryFromRam]
     model(x)
     (warning,) = graft.never_ran()
     assert "'a.safetensors'" in warning and "3 of its layers" in warning and "blocks.0.read" in warning

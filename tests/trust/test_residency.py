@@ -161,6 +161,32 @@ def test_a_lack_of_room_that_shows_only_when_the_model_returns_reaches_the_repor
     assert len(report.warnings) == 1 and "stay in RAM" in report.warnings[0]
 
 
+@pytest.mark.parametrize("case", ["our factors", "its own size", "an argument with state"])
+def test_a_forward_that_finds_no_room_beside_the_factors_runs_again_without_them(files, expected, loads, case):
+    model, calls = tiny_flux(None), []
+
+    def allocate(*_):
+        calls.append(loads.alive)
+        if loads.alive or case == "its own size":
+            raise torch.OutOfMemoryError("out of memory")
+
+    model.single_transformer_blocks[1].register_forward_pre_hook(allocate)
+    report = loragraft.attach(model, QUIET).apply({files["lora"]: 1.0})
+    if case == "an argument with state":
+        state = {"joint_attention_kwargs": {"cache": object()}}
+        hook = model.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | state), with_kwargs=True)
+        with pytest.raises(torch.OutOfMemoryError):
+            run_flux(model)
+        hook.remove()
+    if case == "its own size":
+        with pytest.raises(torch.OutOfMemoryError):
+            run_flux(model)
+    else:
+        assert torch.equal(run_flux(model), expected)
+    assert calls == [len(report.layers), 0]
+    assert len(report.warnings) == 1 and "stay in RAM" in report.warnings[0]
+
+
 def test_a_host_that_makes_room_is_trusted(files, loads, monkeypatch):
     monkeypatch.setattr(residency, "free_bytes", lambda device: 0)
     monkeypatch.setattr(Host, "budgets_factors", True)

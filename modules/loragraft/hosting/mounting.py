@@ -9,8 +9,10 @@ from loragraft.host import Host
 from loragraft.hosting.plan import RequestPlan
 from loragraft.hosting.widening import Widening, extra_stack
 from loragraft.routes.base import Mount
+from loragraft.routes.intercept import InterceptorMount
 from loragraft.routes.placement import Placement
 from loragraft.routes.residency import Residency
+from loragraft.routes.retry import RetryFromRam
 from loragraft.routes.stack import Residence, Stack, stack_bytes
 from loragraft.routes.strengths import Strengths
 
@@ -39,6 +41,9 @@ class MountedRequest:
         self.mounts: list[Mount] = [make() for make in offload_makers if make is not None]
         self.mounts += [each.route.build(each.layer, stack) for each, stack in stacks]
         self.mounts += [Widening(layer, stack) for layer, stack in widened]
+        if not host.budgets_factors:
+            roots = {each.layer.lineage[-1] for each in plan.layers if each.stack}
+            self.mounts += [InterceptorMount(root, RetryFromRam(self.residency)) for root in roots]
         self._baked = [mount for mount in self.mounts if mount.bakes_strength]
 
     def replace(self, old: MountedRequest) -> None:

@@ -42,6 +42,11 @@ class Residency:
         self._groups: weakref.WeakKeyDictionary[Any, weakref.WeakSet[StackLoader]] = weakref.WeakKeyDictionary()
         self._running_group: int | None = None
 
+    @property
+    def devices(self) -> set[torch.device]:
+        """Those on which a stack is kept now."""
+        return {loader.device for loader in self._living() if loader.is_kept}
+
     def add(self, loader: StackLoader) -> None:
         self._loaders.append(weakref.ref(loader))
 

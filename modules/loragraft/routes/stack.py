@@ -191,6 +191,10 @@ class StackLoader:
         else:
             stack.residence.request.add(self)
 
+    @property
+    def is_kept(self) -> bool:
+        return self._kept is not None
+
     def on(self, device: torch.device, dtype: torch.dtype) -> DeviceStack:
         """The stack for this call. Don't keep it."""
         if self._fetcher is not None and torch.compiler.is_compiling():
