@@ -8,6 +8,7 @@ the other variables.
 """
 
 import argparse
+import random
 import runpy
 import statistics
 import tempfile
@@ -23,7 +24,7 @@ from tests.comfyui import harness
 from tests.comfyui.harness import ComfyUI, Node, built_in, encode, flux, ours, probe, sample, settings
 
 WEIGHTS = runpy.run_path(str(harness.HERE / "models" / "weights.py"))
-RANK, STEPS = 32, 20
+RANK = 32
 
 
 def write_lora(path: Path, norms: dict[str, tuple[Sequence[int], float]], seed: int) -> str:
@@ -65,42 +66,45 @@ def error(comfy: ComfyUI, formats: Sequence[str]) -> None:
         print(f"| {format} | " + " | ".join(f"{each:.2%}" for each in errors) + " |", flush=True)
 
 
-def speed(comfy: ComfyUI, formats: Sequence[str]) -> None:
-    """A step's median, and a whole run of the sampler after a change of strength, at 1024 × 1024."""
+def speed(comfy: ComfyUI, formats: Sequence[str], steps: int = 20, rounds: int = 3) -> None:
+    """Medians of a step, and of the sampler's whole run after a change of strength, at 1024 × 1024."""
     norms = {name: (shape, 1.0) for name, shape in WEIGHTS["full_size_linears"]().items()}
-    files = [write_lora(comfy.loras / f"random{seed}.safetensors", norms, seed) for seed in range(4)]
+    paths = [comfy.loras / f"random{seed}.safetensors" for seed in range(4)]
+    files = [path.name if path.exists() else write_lora(path, norms, seed) for seed, path in enumerate(paths)]
 
-    def measure(model: Node, steps: int = STEPS) -> tuple[float, float]:
+    def measure(model: Node, steps: int) -> tuple[float, float]:
+        """A step and the run, in milliseconds."""
         measured = probe("Disturb", model=model, action="measure")
         latent = sample(measured, Node("RandomConditioning"), steps=steps, size=1024)
         started = time.perf_counter()
         (messages,) = comfy.values(probe("Messages", after=latent))
         seconds = [data["seconds"] for event, data in messages if event == "step"]
-        return statistics.median(seconds), time.perf_counter() - started
+        return 1000 * statistics.median(seconds), 1000 * (time.perf_counter() - started)
 
-    def chain(model: Node, loader: Callable[..., Node], count: int, strength: float) -> Node:
+    def chain(model: Node, loader: Callable[..., Node], count: int) -> Node:
         for name in files[:count]:
-            model = loader(model, name, strength)
+            model = loader(model, name, random.uniform(0.5, 1))
         return model
 
-    print("| Format | LoRAs | Step, ms: bare | built-in | loragraft | Run, s: built-in | loragraft |", flush=True)
+    print("| Format | LoRAs | Step, ms: bare | built-in | loragraft | Run, ms: built-in | loragraft |", flush=True)
     for format in formats:
         model = Node("RandomFlux", format=format)
         bare, _ = measure(model, 8)
-        if format != "float":
-            measure(chain(model, ours, 1, 0.1), 52)  # the checkpoint's calibration
+        status = settings(probe("Disturb", model=model, action="nothing"))
+        if format != "float" and "stored" not in comfy.run(probe("Messages", after=status)).shown(status):
+            measure(chain(model, ours, 1), 52)  # the checkpoint's calibration, which is made once
         for count in (1, 4) if format == "Q4_K" else (1,):
-            results = []
-            for loader in (built_in, ours):
-                measure(chain(model, loader, count, 0.5), 1)  # reads the files, and compiles the kernels
-                results.append(measure(chain(model, loader, count, 1.0)))
-            steps = " | ".join(f"{1000 * each:.1f}" for each in (bare, results[0][0], results[1][0]))
-            print(f"| {format} | {count} | {steps} | {results[0][1]:.2f} | {results[1][1]:.2f} |", flush=True)
-        if format in ("fp8", "Q4_K"):
-            measure(settings(model, accelerate=True), 1)
+            results: dict[Callable[..., Node], list[tuple[float, float]]] = {built_in: [], ours: []}
+            for loader, found in results.items():
+                measure(chain(model, loader, count), 1)  # reads the files, and compiles the kernels
+                found += [measure(chain(model, loader, count), steps) for _ in range(rounds)]
+            medians = [statistics.median(each[kind] for each in found) for kind in (0, 1) for found in results.values()]
             print(
-                f"| {format} | accelerate | {1000 * measure(settings(model, accelerate=True), 8)[0]:.1f} |", flush=True
+                f"| {format} | {count} | " + " | ".join(f"{each:.1f}" for each in (bare, *medians)) + " |", flush=True
             )
+        if format in ("fp8", "Q4_K"):
+            accelerated, _ = measure(settings(model, accelerate=True), 8)
+            print(f"| {format} | none, `accelerate` | {bare:.1f} | | {accelerated:.1f} | | |", flush=True)
 
 
 if __name__ == "__main__":
