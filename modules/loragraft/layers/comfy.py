@@ -13,13 +13,23 @@ import torch
 from torch import Tensor, nn
 
 from loragraft.deltas import Term
+from loragraft.kernels.codes import FP8_EXPONENTS
+from loragraft.kernels.route import Fused
+from loragraft.layers.comfy_weights import (
+    ComfyCastDecoder,
+    ComfyCastReader,
+    ComfyGGUFDecoder,
+    ComfyGGUFReader,
+    device_dtype,
+    gguf_type,
+)
 from loragraft.layers.plain import STOCK
 from loragraft.layers.subclasses import class_names, plain_tensors
 from loragraft.routes.base import Route
 from loragraft.routes.branch import Branch
+from loragraft.routes.in_place import WeightDecoder
 from loragraft.routes.layer import COMPUTE_DTYPES, Layer
 
-FP8_EXPONENTS = (torch.float8_e4m3fn, torch.float8_e5m2)
 GGUF_FLOATS = (None, "F32", "F16")
 
 
@@ -51,11 +61,11 @@ class ComfyFloatLayer(Layer):
     @classmethod
     def holds(cls, module: Any) -> bool:
         """Whether the weight is in this kind's format."""
-        return _device_dtype(module, "weight") in COMPUTE_DTYPES
+        return device_dtype(module, "weight") in COMPUTE_DTYPES
 
     @property
     def routes(self) -> Sequence[Route]:
-        return (Branch(),) if self.quantized else (_FloatBranch(),)
+        return self.torch_routes() if self.quantized else (_FloatBranch(),)
 
     def dequantize(self) -> Tensor:
         return self._as_used("weight")
@@ -68,7 +78,7 @@ class ComfyFloatLayer(Layer):
 
     def _as_used(self, name: str) -> Tensor:
         (tensor,) = plain_tensors(self.original(name))
-        return tensor.to(self.device).to(_device_dtype(self.module, name))
+        return tensor.to(self.device).to(device_dtype(self.module, name))
 
 
 class ComfyCastLayer(ComfyFloatLayer):
@@ -80,7 +90,14 @@ class ComfyCastLayer(ComfyFloatLayer):
     @classmethod
     def holds(cls, module: Any) -> bool:
         # Releases before November 2025 kept a scale beside it, which `ScaledLayer` reads.
-        return _device_dtype(module, "weight") in FP8_EXPONENTS and getattr(module, "scale_weight", None) is None
+        return device_dtype(module, "weight") in FP8_EXPONENTS and getattr(module, "scale_weight", None) is None
+
+    @property
+    def routes(self) -> Sequence[Route]:
+        return (Fused(ComfyCastReader()), *self.torch_routes())
+
+    def weight_decoder(self) -> WeightDecoder:
+        return ComfyCastDecoder()
 
 
 class ComfyQuantizedLayer(ComfyFloatLayer):
@@ -109,7 +126,14 @@ class ComfyGGUFLayer(ComfyFloatLayer):
 
     @classmethod
     def holds(cls, module: Any) -> bool:
-        return _gguf_type(module.weight) not in GGUF_FLOATS
+        return gguf_type(module.weight) not in GGUF_FLOATS
+
+    @property
+    def routes(self) -> Sequence[Route]:
+        return (Fused(ComfyGGUFReader()), *self.torch_routes())
+
+    def weight_decoder(self) -> WeightDecoder:
+        return ComfyGGUFDecoder()
 
     def dequantize(self) -> Tensor:
         # A tensor of its own, since `to`, `clone` and `detach` may all return the one that has the patches.
@@ -120,13 +144,3 @@ class ComfyGGUFLayer(ComfyFloatLayer):
 
 
 COMFY_KINDS = (ComfyGGUFLayer, ComfyQuantizedLayer, ComfyCastLayer, ComfyFloatLayer)
-
-
-def _device_dtype(module: Any, name: str) -> torch.dtype:
-    """Dynamic VRAM leaves a tensor in the file's dtype, and converts it on its way to the device."""
-    return vars(module).get(f"{name}_comfy_model_dtype") or getattr(module, name).dtype
-
-
-def _gguf_type(tensor: Tensor) -> str | None:
-    tensor_type = getattr(tensor, "tensor_type", None)
-    return None if tensor_type is None else tensor_type.name

@@ -38,7 +38,7 @@ def _modulated(x, modulation, vector):
 
 def _attended(qkv, norm):
     query, key, value = qkv.unflatten(-1, (3, 4, 64)).unbind(-3)
-    scale = ops.cast_bias_weight(norm.query_norm)[0]
+    scale = ops.fetched(norm.query_norm)[0]
     return (value * torch.sigmoid(functional.normalize(query, dim=-1) * scale * key)).flatten(-2)
 
 

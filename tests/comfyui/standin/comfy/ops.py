@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 
 import torch
-from comfy.model_management import raise_if_interrupted
+from comfy.model_management import raise_if_interrupted as run_every_op
 from torch import nn
 from torch.nn import functional
 
@@ -81,9 +81,19 @@ def applied(functions, tensor):
     return tensor
 
 
-def cast_bias_weight(module):
+def fetched(module):
     bias = None if module.bias is None else applied(module.bias_function, decoded(module.bias))
     return applied(module.weight_function, decoded(module.weight)), bias
+
+
+def cast_bias_weight(module, input, offloadable):
+    """A loan, whose bias lies in a buffer that is reused once it has been returned."""
+    assert offloadable and not isinstance(module.weight, GGMLTensor)
+    return *fetched(module), "loan"
+
+
+def uncast_bias_weight(module, weight, bias, loan):
+    bias.fill_(torch.nan)
 
 
 class Linear(nn.Linear, CastWeightBiasOp):
@@ -94,9 +104,13 @@ class Linear(nn.Linear, CastWeightBiasOp):
     def get_weight(self, tensor, dtype):
         return decoded(tensor).to(dtype)
 
+    def cast_bias_weight(self, input):
+        assert isinstance(self.weight, GGMLTensor)
+        return fetched(self)
+
     def forward(self, input):
-        raise_if_interrupted()
-        return functional.linear(input, *cast_bias_weight(self))
+        run_every_op()
+        return functional.linear(input, *fetched(self))
 
 
 class RMSNorm(nn.Module, CastWeightBiasOp):
@@ -109,4 +123,4 @@ class RMSNorm(nn.Module, CastWeightBiasOp):
 
 def linear_input_act(linear, x, input_act):
     x = functional.gelu(x, approximate="tanh")
-    return functional.linear(x, *cast_bias_weight(linear)) if isinstance(linear.weight, QuantizedTensor) else linear(x)
+    return functional.linear(x, *fetched(linear)) if isinstance(linear.weight, QuantizedTensor) else linear(x)
