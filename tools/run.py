@@ -4,6 +4,7 @@ python tools/run.py demo [ARGUMENTS OF loragraft demo]
 python tools/run.py test [ARGUMENTS OF pytest]
 python tools/run.py lint
 python tools/run.py apart    (GPTQModel and the older SDNQ; needs a C compiler)
+python tools/run.py windows [ARGUMENTS OF pytest]    (under Wine; see windows.py)
 """
 
 from __future__ import annotations
@@ -78,8 +79,13 @@ def apart(arguments: list[str]) -> None:
         python("-m", "pytest", "-q", *tests.split(), *arguments, PYTHONPATH=str(folder))
 
 
+def windows(arguments: list[str]) -> None:
+    install("uv", "uv")  # pip can't resolve requirements for another system
+    python(ROOT / "tools" / "windows.py", *arguments)
+
+
 if __name__ == "__main__":
-    tasks = {"demo": demo, "test": test, "lint": lint, "apart": apart}
+    tasks = {"demo": demo, "test": test, "lint": lint, "apart": apart, "windows": windows}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("task", choices=tasks)
     parser.add_argument("arguments", nargs=argparse.REMAINDER)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import logging
 import sys
 from collections.abc import Sequence
@@ -23,6 +24,9 @@ DEMO_PACKAGES = {"accelerate", "diffusers", "gguf", "PIL", "sdnq", "tqdm", "tran
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # redirected on Windows, it has a code page that can't spell all names
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     words = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(prog="loragraft", description="Any adapter on any quantized model.")
     parser.add_argument("--version", action="version", version=f"loragraft {__version__}")
