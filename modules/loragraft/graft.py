@@ -7,10 +7,10 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -26,8 +26,11 @@ from loragraft.hosting.request import Request, RequestedAdapter, Source, Strengt
 from loragraft.hosting.sharing import Neighbour, discover_base, sharing_warnings
 from loragraft.layers.discovery import Model
 from loragraft.report import Progress, Report
-from loragraft.settings import Settings
+from loragraft.settings import Settings, Use
 from loragraft.solver.precision import no_autocast
+
+if TYPE_CHECKING:
+    from loragraft.convert.conversion import Conversion, Output
 
 log = logging.getLogger("loragraft")
 
@@ -144,7 +147,7 @@ class Graft:
     ) -> Report:
         """Write the current request as one plain LoRA file. `progress(done, total)` may raise to stop it.
 
-        `reader` names a program that needs a spelling of its own: "sdnext".
+        `reader` names the program that will load it: "diffusers", "comfyui", "sdnext" or "kohya".
         """
         from loragraft.convert.export import export
 
@@ -403,6 +406,38 @@ class ShellGraft(Graft):
             report = self._mount(prepared)
             report.seconds = time.perf_counter() - started
             return report
+
+    def convert(
+        self,
+        conversion: Conversion,
+        output: Output,
+        progress: Progress | None = None,
+        refine: Callable[[], object] | None = None,
+    ) -> Report:
+        """Export, resize, merge or extract, with this model's weights and calibration.
+
+        `refine` runs the model on typical inputs. It is called with a draft of the file on, in place of the request.
+        """
+        from loragraft.convert.conversion import CalibratedModel
+        from loragraft.convert.refinement import refined
+
+        with self._working():
+            self._check_weights()
+            loaded = CalibratedModel(self.model, self.calibrator.current(), self._settings.calibration)
+            if refine is not None:
+                loaded = refined(loaded, conversion, output, self._hosting_draft, refine, progress)
+            return conversion(output, loaded, progress)
+
+    @contextmanager
+    def _hosting_draft(self, path: StrPath, use: Use) -> Iterator[None]:
+        """The automatic capture rests meanwhile, since it would store what it saw."""
+        settings = self._settings
+        self.settings = replace(settings, mode="auto", capture=False)
+        try:
+            with self.using({path: use}):
+                yield
+        finally:
+            self.settings = settings
 
     def never_ran(self) -> list[str]:
         """Warnings of mounted layers that the model has passed by. Ask after a generation, before the next request."""

@@ -10,6 +10,8 @@ from numbers import Real
 MODES = ("auto", "exact", "svd")
 ROUTES = ("auto", "fold", "branch")
 CALIBRATIONS = ("covariance", "rms", "off")
+READERS = ("diffusers", "comfyui", "sdnext", "kohya")
+"""The programs that a LoRA can be written for."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""`loragraft export` and `loragraft restore`, on the built-in model."""
+"""The commands that write a LoRA, on the built-in model."""
 
 import pytest
 from safetensors.torch import load_file
@@ -26,6 +26,37 @@ def test_an_exported_stack_draws_the_same_picture_in_diffusers(out, capsys):
     assert "Least kept" in capsys.readouterr().out
 
 
+def test_resize_and_merge_need_no_model_and_say_the_size(out, capsys):
+    assert main(["merge", f"{demo.LOKR}:0.5", str(demo.LORA), "--for", "diffusers", "-o", str(out)]) == 0
+    said = capsys.readouterr()
+    assert f"{out.stat().st_size / 1e6:.1f} MB; a lower --rank" in said.out and "it would have" in said.err
+    ours, theirs = demo.load(None), demo.load(None)
+    loragraft.attach(ours, loragraft.Settings(mode="exact", capture=False)).apply({demo.LOKR: 0.5, demo.LORA: 1})
+    theirs.load_lora_weights(out.parent, weight_name=out.name)
+    assert error(demo.draw(theirs, PROMPTS), demo.draw(ours, PROMPTS)) < 1e-2
+    assert (
+        main(["resize", str(demo.LORA), "--keep", "0.9", "--save-dtype", "bfloat16", "--overwrite", "-o", str(out)])
+        == 0
+    )
+    assert "Least kept: 90." in capsys.readouterr().out and out.stat().st_size < demo.LORA.stat().st_size
+
+
+def test_extract_refines_on_its_base(tmp_path, out, capsys):
+    tuned = demo.load(None)
+    tuned.load_lora_weights(demo.LORA.parent, weight_name=demo.LORA.name)
+    tuned.fuse_lora()
+    tuned.unload_lora_weights()
+    tuned.transformer.save_pretrained(tmp_path / "tuned")
+    words = ["extract", "--base", str(demo.MODEL), "--tuned", str(tmp_path / "tuned"), "--rank", "2", "--overwrite"]
+    base, target, errors = demo.load(None), demo.draw(tuned, PROMPTS), []
+    for more in ([], ["--refine", "--count", "4", "--data-dir", str(tmp_path / "data")]):
+        assert main([*words, *more, "-o", str(out)]) == 0
+        assert ("covariance" in capsys.readouterr().out) == bool(more)
+        loragraft.attach(base, loragraft.Settings(capture=False)).apply({out: 1})
+        errors.append(error(demo.draw(base, PROMPTS), target))
+    assert errors[1] < 0.75 * errors[0] and not list((tmp_path / "data").rglob("*.*"))
+
+
 def test_restore_calibrates_and_brings_pictures_nearer(out, capsys, monkeypatch):
     monkeypatch.setattr(calibrate, "DEFAULT_COUNT", 8)
     patterns = ["--skip", "norm_out", "--layer-rank", "*.to_q=8", "--skip", "*.to_q", "--layer-rank", "*.to_q=16"]
@@ -44,6 +75,11 @@ def test_restore_calibrates_and_brings_pictures_nearer(out, capsys, monkeypatch)
         (["export", "missing.safetensors:0.5"], "missing.safetensors: no such file"),
         (["export", f"{demo.LORA}:nan"], "strength"),
         (["export", str(demo.LORA), "--rank", "0"], "rank"),
+        (["resize", str(demo.LORA)], "give --rank"),
+        (["resize", str(demo.LORA), "--keep", "95"], "such as 0.95"),
+        (["resize", str(demo.LORA), "--rank", "2", "--refine"], "--refine needs --model"),
+        (["merge", str(demo.LORA), "--steps", "2"], "go with --refine"),
+        (["extract", "--base", "./missing", "--tuned", ".", "--rank", "2"], "no such file"),
         (["restore", "--model", "./quantized"], "--reference"),
         (["restore", "--reference", "./missing"], "no such file"),
         (["restore", "--reference", str(demo.LORA)], "not this model's float original"),

@@ -29,6 +29,6 @@ def test_a_file_for_sdnext_has_its_spelling_and_the_same_effect(model, graft, ou
 
 
 def test_an_unknown_reader_is_refused_before_anything_is_written(graft, out):
-    with pytest.raises(ValueError, match="one of sdnext, comfyui, not 'forge'"):
+    with pytest.raises(ValueError, match="one of diffusers, comfyui, sdnext, kohya, not 'forge'"):
         graft.export(out, reader="forge")
     assert not out.parent.exists()

@@ -32,14 +32,17 @@ FIELDS = {
     Skipped: "adapter key reason",
     AdapterReport: "adapter layers exact retained bytes seconds components",
 }
-MODEL = "--model --quantize --device --dtype --offload --data-dir"
+MODEL = "--model --components --quantize --quantize-conv --device --dtype --offload --data-dir"
+CONVERSION = "--out --overwrite --rank --keep --for --save-dtype --calibration --refine --prompts --count --steps "
+CONVERSION += f"--size --seed {MODEL}"
 FLAGS = {
     "demo": "--out",
     "generate": "--lora-dir --out --seed --steps --width --height --guidance "
     f"--mode --route --rank --calibration --keep --accelerate {MODEL}",
     "inspect": "--model --json",
     "calibrate": f"--prompts --count --steps --size --seed --calibration --add --merge {MODEL}",
-    "export": f"--out --overwrite --rank --calibration --component {MODEL}",
+    **dict.fromkeys(("export", "resize", "merge"), f"--component {CONVERSION}"),
+    "extract": f"--base --tuned {CONVERSION}",
     "restore": f"--reference --out --overwrite --rank --calibration --layer-rank --skip {MODEL}",
 }
 

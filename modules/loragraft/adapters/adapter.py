@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from torch import Tensor
 
@@ -16,7 +16,7 @@ from loragraft.adapters.file_contents import FileContents
 from loragraft.adapters.renaming import Renaming
 from loragraft.adapters.scales import Scales
 from loragraft.adapters.summary import family_names, notes
-from loragraft.adapters.target_rows import RowSpan
+from loragraft.adapters.target_rows import RowSpan, TargetRows
 from loragraft.deltas import Component, Delta, Site
 from loragraft.errors import NothingFits
 from loragraft.files.header import Header
@@ -52,21 +52,33 @@ class Adapter:
         if self._components.undecided and "transformer" in prefixes and "transformer_2" not in prefixes:
             self._warn("it is on 'transformer' (high noise); choose the component 'transformer_2' for low noise")
 
-    def deltas(self, max_rank: int | None = None) -> Iterator[tuple[Site, Delta]]:
-        """Each changed layer once, reading a bounded batch at a time. `max_rank` keeps a LoRA's first ranks."""
-        return self._by_site(TensorReader(self._contents.header), max_rank)
+    def targets(self) -> list[tuple[str, TargetRows]]:
+        """Each module that fits, as the file's keys spell it, with the model's rows that it changes."""
+        return [(binding.group.module, binding.target) for binding in self._bindings]
+
+    def deltas(
+        self, max_rank: int | None = None, order: Callable[[Site], int] | None = None
+    ) -> Iterator[tuple[Site, Delta]]:
+        """Each changed layer once, reading a bounded batch at a time. `max_rank` keeps a LoRA's first ranks.
+
+        `order` sorts them. It must give one number to the layers of one target.
+        """
+        bindings = self._bindings if order is None else sorted(self._bindings, key=lambda b: order(b.target.site))
+        return self._by_site(bindings, TensorReader(self._contents.header), max_rank)
 
     def outline(self) -> Iterator[tuple[Site, Delta]]:
         """The same terms on the meta device. No value is read, so all-zero groups are among them."""
-        return self._by_site(MetaTensorReader(self._contents.header), None)
+        return self._by_site(self._bindings, MetaTensorReader(self._contents.header), None)
 
-    def _by_site(self, reader: TensorReader, max_rank: int | None) -> Iterator[tuple[Site, Delta]]:
+    def _by_site(
+        self, bindings: Sequence[Binding], reader: TensorReader, max_rank: int | None
+    ) -> Iterator[tuple[Site, Delta]]:
         """A fused layer may get its parts from several groups, and waits for the last of them."""
         builder = DeltaBuilder(self._contents, self._scales, reader, self._warn, max_rank)
-        awaited = Counter(site for binding in self._bindings for site in _sites(binding))
+        awaited = Counter(site for binding in bindings for site in _sites(binding))
         pending: dict[Site, Delta] = {}
         changed = False
-        for binding, values in builder.read(self._bindings):
+        for binding, values in builder.read(bindings):
             for span, delta in self._build(builder, binding, values):
                 placed = span.place(delta)
                 pending[span.site] = diff.added(pending[span.site], placed) if span.site in pending else placed

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
@@ -54,6 +55,24 @@ class ModelConfigs:
         if not (denoisers := {name: components[name] for name in DENOISERS if name in components}):
             raise ValueError(f"{self.name!r} has neither a transformer nor a UNet")
         return denoisers
+
+
+def checkpoint_path(name: str, components: Sequence[str]) -> Path:
+    """A file or a folder. Of a Hugging Face repository, only the weights of these components are downloaded."""
+    path = Path(name).expanduser()
+    if path.exists():
+        return path
+    is_file = path.suffix.lower() in (".safetensors", ".gguf")
+    if path.is_absolute() or name.startswith(".") or len(path.parts) > 2 or is_file:
+        raise FileNotFoundError(f"{name!r}: no such file or folder")
+    from huggingface_hub import snapshot_download
+
+    # A pipeline's repository often repeats its denoiser at the top, as a single file.
+    for patterns in ([f"{part}/*.safetensors" for part in components], ["*.safetensors"]):
+        folder = Path(snapshot_download(name, allow_patterns=patterns))
+        if any(any(folder.glob(pattern)) for pattern in patterns):
+            break
+    return folder
 
 
 def read_config(path: Path) -> Config:

@@ -18,6 +18,9 @@ COMMANDS = {
     "inspect": "say what an adapter file is, and how it would be hosted",
     "calibrate": "capture a model's activation statistics ahead of time",
     "export": "write any adapter or stack as one plain LoRA",
+    "resize": "write an adapter as a LoRA of a lower rank",
+    "merge": "write the sum of adapters as one LoRA",
+    "extract": "write the difference of a fine-tune from its base as a LoRA",
     "restore": "write a LoRA that undoes quantization error",
 }
 DEMO_PACKAGES = {"accelerate", "diffusers", "gguf", "PIL", "sdnq", "tqdm", "transformers"}

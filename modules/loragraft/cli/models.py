@@ -29,10 +29,10 @@ UNCONDITIONAL_STEPS = 50
 """For calibrating a pipeline such as DDPM's, whose own default is 1,000."""
 
 
-def arguments(parser: argparse.ArgumentParser) -> None:
+def arguments(parser: argparse.ArgumentParser, purpose: str = "(default: the built-in model)") -> None:
     """Add what `load` reads."""
     group = parser.add_argument_group("model")
-    source_arguments(group, "(default: the built-in model)")
+    source_arguments(group, purpose)
     group.add_argument(
         "--quantize",
         metavar="TYPE",
@@ -100,8 +100,7 @@ def load(args: argparse.Namespace, denoiser_only: bool = False) -> Any:
     quantization = args.quantize or (demo.QUANTIZATION if args.model is None else "none")
     if args.quantize_conv and quantization == "none":
         raise ValueError("--quantize-conv needs a type, as in --quantize uint4")
-    device = _device(args)
-    dtype = getattr(torch, args.dtype or ("float32" if device.type == "cpu" else "bfloat16"))
+    device, dtype = chosen_device(args), _dtype(args)
     if device.type == "cpu":
         os.environ.setdefault("SDNQ_USE_TORCH_COMPILE", "0")  # on a CPU it needs a C++ compiler, and minutes
     if is_built_in(args):
@@ -112,6 +111,30 @@ def load(args: argparse.Namespace, denoiser_only: bool = False) -> Any:
         model = _pretrained(args.model, args.components, dtype, denoiser_only)
     if quantization != "none":
         _quantize(model, quantization, args.quantize_conv, device)
+    return _placed(model, args)
+
+
+def with_other_components(denoisers: Any, args: argparse.Namespace) -> Any:
+    """The pipeline around what `load` gave with `denoiser_only`, for a command that finds that it must generate."""
+    if not isinstance(denoisers, SimpleNamespace):
+        return denoisers
+    from diffusers import DiffusionPipeline
+
+    pipeline = _from_pretrained(DiffusionPipeline, args.components or args.model, _dtype(args), **vars(denoisers))
+    return _placed(pipeline, args)
+
+
+def has_quantized_encoders(args: argparse.Namespace) -> bool:
+    """Whether any component but the denoisers was saved quantized."""
+    name = args.components or args.model
+    if name is None or single_file.is_single_file(name):
+        return False
+    components = ModelConfigs.find(name).components()
+    return any("quantization_config" in config for part, config in components.items() if part not in DENOISERS)
+
+
+def _placed(model: Any, args: argparse.Namespace) -> Any:
+    device = chosen_device(args)
     if args.offload and device.type != "cpu":
         if hasattr(model, "enable_model_cpu_offload"):
             model.enable_model_cpu_offload(device=device)
@@ -178,7 +201,13 @@ def _check_components(name: str | None, components: str | None) -> None:
         raise ValueError("--components goes with a --model that is one .safetensors or .gguf file")
 
 
-def _device(args: argparse.Namespace) -> Any:
+def _dtype(args: argparse.Namespace) -> Any:
+    import torch
+
+    return getattr(torch, args.dtype or ("float32" if chosen_device(args).type == "cpu" else "bfloat16"))
+
+
+def chosen_device(args: argparse.Namespace) -> Any:
     import torch
 
     if args.device is None:
@@ -199,7 +228,7 @@ def _pretrained(name: str, components: str | None, dtype: Any, denoiser_only: bo
         if path is not None:
             return single_file.load(path, configs.root, dtype)
         return _from_pretrained(class_of(name, configs.root), name, dtype)
-    modules = {}
+    modules: dict[str, Any] = {}
     for part, config in configs.denoisers().items() if path or denoiser_only else ():
         if path is not None and not modules:
             modules[part] = single_file.load(path, config, dtype)

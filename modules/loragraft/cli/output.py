@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,11 +15,14 @@ from loragraft.settings import CALIBRATIONS, Settings
 if TYPE_CHECKING:
     from loragraft.report import Report
 
+_SKIPPED_SHOWN = 10
 
-def arguments(parser: argparse.ArgumentParser, rank: int) -> None:
+
+def arguments(parser: argparse.ArgumentParser, rank: int | None) -> None:
     parser.add_argument("--out", "-o", type=Path, required=True, metavar="FILE", help="the .safetensors file to write")
     parser.add_argument("--overwrite", action="store_true", help="replace FILE if it exists")
-    parser.add_argument("--rank", type=int, default=rank, help="the most that a layer gets (default: %(default)s)")
+    default = "" if rank is None else f" (default: {rank})"
+    parser.add_argument("--rank", type=int, default=rank, help=f"the most that a layer gets{default}")
     parser.add_argument("--calibration", choices=CALIBRATIONS, default=Settings.calibration, help="weights the SVD")
 
 
@@ -29,6 +33,8 @@ def progress_bar(title: str) -> Iterator[Callable[[int, int], None]]:
     with tqdm(desc=title, unit="layer", disable=None) as bar:
 
         def advance(done: int, total: int) -> None:
+            if done < bar.n:  # a second pass
+                bar.reset()
             bar.total = total
             bar.update(done - bar.n)
 
@@ -41,7 +47,9 @@ def print_report(report: Report) -> None:
     if compressed:
         worst = min(compressed, key=lambda layer: layer.retained)
         print(f"Least kept: {worst.retained:.1%}, in {worst.name}")
-    for skipped in report.skipped:
+    for skipped in report.skipped[:_SKIPPED_SHOWN]:
         print(f"Not in the file: {skipped.key!r}: {skipped.reason}")
+    for reason, count in Counter(skipped.reason for skipped in report.skipped[_SKIPPED_SHOWN:]).items():
+        print(f"Not in the file: {count} more: {reason}")
     for warning in report.warnings:
         print(f"loragraft: {warning}", file=sys.stderr)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from loragraft import demo
 from loragraft.cli import calibrate, models, output
+from loragraft.cli.configs import checkpoint_path
 from loragraft.host import DENOISERS
 
 if TYPE_CHECKING:
@@ -53,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
     for pattern, rank in args.ranks:
         ranks.pop(pattern, None)  # a repeated pattern counts where it stands last
         ranks[pattern] = rank
-    loaded = models.load(args)
+    loaded = models.load(args, denoiser_only=not models.has_quantized_encoders(args))
     with models.layers_and_calibrator(loaded, settings) as (model, calibrator), torch.no_grad():
         restoration = Restoration(model, reference, args.out, args.rank, ranks, args.overwrite)
         calibration = None if args.calibration == "off" else _calibration(calibrator, loaded, args)
@@ -68,27 +69,18 @@ def _reference(args: argparse.Namespace) -> Path:
         return demo.MODEL
     if args.reference is None and args.quantize in (None, "none"):
         raise ValueError("give --reference, the float checkpoint that the model was quantized from")
-    name = args.reference or args.model
-    path = Path(name).expanduser()
-    if path.exists():
-        return path
-    if path.is_absolute() or name.startswith(".") or len(path.parts) > 2 or path.suffix.lower() == ".safetensors":
-        raise FileNotFoundError(f"{name!r}: no such file or folder")
-    from huggingface_hub import snapshot_download
-
-    # A pipeline's repository often repeats its denoiser at the top, as a single file.
-    for patterns in ([f"{part}/*.safetensors" for part in DENOISERS], ["*.safetensors"]):
-        folder = Path(snapshot_download(name, allow_patterns=patterns))
-        if any(any(folder.glob(pattern)) for pattern in patterns):
-            break
-    return folder
+    return checkpoint_path(args.reference or args.model, DENOISERS)
 
 
 def _calibration(calibrator: Calibrator, loaded: Any, args: argparse.Namespace) -> Calibration | None:
     """The stored one. A pipeline that has none is calibrated now."""
-    if calibrator.current() is None and hasattr(loaded, "components"):
-        calibrate.capture_by_default(calibrator, loaded, args)
-    return calibrator.current()
+    stored = calibrator.current()
+    pipeline = None if stored is not None else models.with_other_components(loaded, args)
+    if not hasattr(pipeline, "components"):
+        return stored
+    with models.layers_and_calibrator(pipeline, models.settings(args, capture=False)) as (_, of_pipeline):
+        calibrate.capture_by_default(of_pipeline, pipeline, args)
+        return of_pipeline.current()
 
 
 def _pattern_and_rank(text: str) -> tuple[str, int]:

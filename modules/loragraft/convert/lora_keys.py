@@ -29,14 +29,18 @@ def prefix_of(component: Component) -> str:
 
 def path_in_files(component: Component, name: str) -> str:
     """transformers 5 dropped CLIP's `text_model` level. ComfyUI needs it, and the other readers take both."""
-    return f"text_model.{name}" if _is_clip(component) and name.startswith("encoder.") else name
+    is_below = name.startswith(("encoder.", "encoder_", "final_layer_norm"))
+    return f"text_model.{name}" if is_clip(component) and is_below else name
+
+
+def stem_of(component: Component, name: str) -> str:
+    return ".".join(filter(None, (prefix_of(component), path_in_files(component, name))))
 
 
 def keys_of(component: Component, name: str) -> tuple[str, str, str]:
     """The keys of a layer's down factor, up factor and bias."""
-    prefix = prefix_of(component)
-    stem = ".".join(filter(None, (prefix, path_in_files(component, name))))
-    if prefix != "unet":
+    stem = stem_of(component, name)
+    if prefix_of(component) != "unet":
         return f"{stem}.lora_A.weight", f"{stem}.lora_B.weight", f"{stem}.lora_B.bias"
     # For a UNet, ComfyUI knows only diffusers' older spelling.
     old, is_attention = _ATTENTION.subn(r".processor.\1_lora", stem)
@@ -72,7 +76,7 @@ def peft_metadata(ranks: Mapping[Component, Mapping[str, int]], with_bias: Colle
             "lora_alpha": usual,
             "rank_pattern": unusual,
             "alpha_pattern": unusual,
-            "target_modules": list(patterns) if _is_clip(component) else "|".join(patterns),
+            "target_modules": list(patterns) if is_clip(component) else "|".join(patterns),
             "lora_bias": component in with_bias,
         }
         prefix = prefix_of(component)
@@ -82,8 +86,8 @@ def peft_metadata(ranks: Mapping[Component, Mapping[str, int]], with_bias: Colle
 
 
 def _pattern(component: Component, name: str) -> str:
-    return name.removeprefix("text_model.") if _is_clip(component) else f"^{name}"
+    return name.removeprefix("text_model.") if is_clip(component) else f"^{name}"
 
 
-def _is_clip(component: Component) -> bool:
+def is_clip(component: Component) -> bool:
     return component.class_name.startswith("CLIPText") and bool(component.name)

@@ -16,7 +16,7 @@ from loragraft.hosting.planner import Fidelity, Planner, meta_factors
 from loragraft.routes.layer import Layer
 from loragraft.routes.stack import padded_rank
 from loragraft.settings import Settings
-from loragraft.solver import Problem, Solution, solve_stream
+from loragraft.solver import Problem, Solution, solve_stream, strongest, weighted
 
 PACKING_NOISE = 3e-4
 """8-bit factors lose about this share of the energy, so they are no use where 16-bit ones lose less."""
@@ -143,8 +143,8 @@ def _result_of(pending: _PendingJob, solution: Solution) -> Compressed:
     exact, retained = solution.exact, solution.retained
     if pending.raised and pending.fidelity is not None:
         needed = 1 - (1 - pending.fidelity.keep) / pending.share
-        term, retained = _strongest(solution, needed, weighting)
-        exact = exact and term is solution.factors
+        kept = strongest(solution, needed, weighting, padded_rank)
+        term, exact, retained = kept.factors, kept.exact, kept.retained
     elif solution.factors.rank > pending.rank:
         term, retained = _pack_or_truncate(solution, pending.rank, weighting)
         exact = False
@@ -153,24 +153,10 @@ def _result_of(pending: _PendingJob, solution: Solution) -> Compressed:
     return Compressed((term,), exact, retained, None if weighting is None else weighting.source)
 
 
-def _strongest(solution: Solution, needed: float, weighting: Weighting | None) -> tuple[LowRank, float]:
-    """The fewest of a solution's ranks that retain `needed`, with those that a stack would pad anyway."""
-    factors = solution.factors
-    if solution.retained <= needed:
-        return factors, solution.retained
-    energies = _weighted(factors.down.float(), weighting).square().sum(1)  # `up` is orthonormal
-    energies, order = energies.sort(descending=True, stable=True)
-    retained = energies.cumsum(0) * (solution.retained / energies.sum())
-    rank = padded_rank(int((retained < needed).sum()) + 1)
-    if rank >= factors.rank:
-        return factors, solution.retained
-    return LowRank(factors.up[:, order[:rank]], factors.down[order[:rank]]), float(retained[rank - 1])
-
-
 def _pack_or_truncate(solution: Solution, rank: int, weighting: Weighting | None) -> tuple[Term, float]:
     """A solution of about twice the rank in the memory of `rank`, packed or cut, with what that retains."""
     factors = solution.factors.to(dtype=torch.float32)
-    seen = _weighted(factors.down, weighting)
+    seen = weighted(factors.down, weighting)
     energies = seen.square().sum(1)  # `up` is orthonormal
     total = energies.sum()
     cut = float(energies[rank:].sum() / total)
@@ -183,19 +169,8 @@ def _pack_or_truncate(solution: Solution, rank: int, weighting: Weighting | None
     up_noise = ((packed.up * up_steps - factors.up).square().sum(0) * energies).sum()
     unit = packed.as_low_rank()
     down_steps = unit.scale * unit.up.abs().amax(0) / (127 * up_steps)
-    down_noise = (_weighted(unit.down * down_steps[:, None], weighting) - seen).square().sum()
+    down_noise = (weighted(unit.down * down_steps[:, None], weighting) - seen).square().sum()
     return packed, solution.retained * (1 - float((up_noise + down_noise) / total))
-
-
-def _weighted(matrix: Tensor, weighting: Weighting | None) -> Tensor:
-    """matrix · S, for an S whose largest root is 1."""
-    if weighting is None:
-        return matrix
-    peak = weighting.root.max()
-    scaled = matrix * (weighting.root / peak).to(matrix.device)
-    if weighting.basis is None:
-        return scaled
-    return torch.cat([scaled, matrix @ (weighting.basis / peak).to(matrix.device)], 1)
 
 
 def _energy_share(terms: Sequence[Term], kept: Sequence[Term], weighting: Weighting | None) -> float:
@@ -203,6 +178,4 @@ def _energy_share(terms: Sequence[Term], kept: Sequence[Term], weighting: Weight
     first, *others = (term.to(device).dense() for term in terms)
     part = sum(others, first)
     whole = sum((term.to(device).dense() for term in kept), part)
-    return float(
-        _weighted(part, weighting).square().sum() / _weighted(whole, weighting).square().sum().clamp_min(1e-30)
-    )
+    return float(weighted(part, weighting).square().sum() / weighted(whole, weighting).square().sum().clamp_min(1e-30))

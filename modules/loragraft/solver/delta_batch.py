@@ -122,7 +122,8 @@ class FactorBatch(DeltaBatch):
     def column_energies(self) -> Tensor:
         gram = torch.bmm(self.up.mT, self.up)
         pieces = self.down.split(2048, 2)  # bounds the temporary
-        return torch.cat([torch.bmm(gram, piece).mul_(piece).sum(1, dtype=torch.float32) for piece in pieces], 1)
+        energies = [torch.bmm(gram, piece).mul_(piece).sum(1, dtype=torch.float32) for piece in pieces]
+        return torch.cat(energies, 1).clamp_(min=0)  # where terms cancel, rounding may leave less
 
 
 class KroneckerBatch(DeltaBatch):

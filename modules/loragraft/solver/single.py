@@ -46,7 +46,7 @@ def solve_one(problem: Problem) -> Solution:
         up, down = torch.cat([up, more], 1), torch.cat([down, across])
         energies = torch.cat([energies, energies.new_zeros(len(across))])
     if total == 0:
-        return Solution(LowRank(up, down), 1.0, True)
+        return Solution(LowRank(up[:, :0], down[:0]), 1.0, True)
 
     left, lost = _energy(rest) / total, _weighted_share(rest, down, problem)
     plain = torch.linalg.vector_norm(down, dim=1).double().square() / total

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from loragraft.convert.lora_file import LayerFactors, full_name, stored_dtype
+from loragraft.deltas import Site
 from loragraft.errors import AdapterError
 from loragraft.files.atomic import is_temporary, write_atomically
 from loragraft.files.header import read_header
@@ -69,7 +70,7 @@ class ResumeJournal:
                     file.unlink()
             self.folder.rmdir()
 
-    def _path(self, site: LayerSite, rank: int) -> Path:
+    def _path(self, site: Site, rank: int) -> Path:
         name = hashlib.sha256(ascii((self._run, full_name(site), rank)).encode()).hexdigest()[:32]
         return self.folder / f"{name}.layer"
 

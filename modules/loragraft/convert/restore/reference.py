@@ -16,6 +16,7 @@ from loragraft.adapters.families import Misfit
 from loragraft.adapters.layer_index import LayerIndex
 from loragraft.adapters.target_rows import TargetRows
 from loragraft.calibration.fingerprint import component_fingerprint
+from loragraft.convert.checkpoint import checkpoint_files
 from loragraft.convert.lora_keys import prefix_of
 from loragraft.deltas import Component, Delta, Dense, Site
 from loragraft.errors import AdapterError
@@ -125,7 +126,7 @@ class Reference:
     ) -> Iterator[tuple[str, list[ReferenceWeight]]]:
         listed = False
         for name in components:
-            files = _files(path, prefix_of(model.components[name])) if path.is_dir() else [path]
+            files = checkpoint_files(path, prefix_of(model.components[name])) if path.is_dir() else [path]
             headers = [read_header(file) for file in files]
             self.identity += [(str(header.path.resolve()), header.version) for header in headers]
             listed = listed or bool(headers)
@@ -144,13 +145,6 @@ def _counterpart(name: str, model: Model, other: Model) -> str | None:
         return name
     is_bare = "" in (name, *other.components)
     return other.denoisers[0] if is_bare and name == model.denoisers[0] else None
-
-
-def _files(folder: Path, component: str) -> list[Path]:
-    """A pipeline's subfolder, or the folder itself. Plain names come before variants such as `.fp16.safetensors`."""
-    place = folder / component if (folder / component).is_dir() else folder
-    files = [file for file in place.iterdir() if file.suffix.lower() == ".safetensors"]
-    return sorted(files, key=lambda file: (file.name.count("."), file.name))
 
 
 def _weights_in(headers: Sequence[Header]) -> list[ReferenceWeight]:

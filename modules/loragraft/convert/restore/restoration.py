@@ -11,13 +11,14 @@ from torch import Tensor
 
 from loragraft.calibration import Calibration
 from loragraft.convert.lora_file import (
-    OPS,
     LayerFactors,
     LoraWriter,
     full_name,
     solved_factors,
+    stored_dtype,
     weighting_of,
 )
+from loragraft.convert.readers import OPS, layer_by_layer_reader
 from loragraft.convert.restore.checks import check_reference, quantization_error
 from loragraft.convert.restore.journal import ResumeJournal, sample_of
 from loragraft.convert.restore.reference import Reference, WrongReference, is_quantized
@@ -78,7 +79,9 @@ class Restoration:
         components = list(dict.fromkeys(site.component for site in quantized))
         self._reference = Reference(reference, model, components)
         self._checkpoint = checkpoint_label(model, components, self._reference.identity)
-        self._file = file = LoraWriter(path, "restore", model, overwrite or self._is_superseded(Path(path)), reader)
+        overwrite = overwrite or self._is_superseded(Path(path))
+        spelling = layer_by_layer_reader(reader, model)
+        self._file = file = LoraWriter(path, "restore", model.components, spelling, overwrite)
         if not self._reference.components:
             raise self._reference.refusal(f"it has none of the quantized layers, such as {full_name(quantized[0])}")
 
@@ -136,7 +139,7 @@ class Restoration:
         finished: dict[LayerSite, LayerFactors] = {}
 
         def finish(factors: LayerFactors) -> None:
-            finished[factors.site] = factors
+            finished[cast(LayerSite, factors.site)] = factors
             if progress is not None:
                 progress(len(finished), len(self._ranks))
 
@@ -157,7 +160,7 @@ class Restoration:
                 del error
 
         for (site, sample, source), solution in solve_stream(problems()):
-            factors = solved_factors(site, solution, source)
+            factors = solved_factors(site, solution, source, stored_dtype(site))
             journal.save(factors, self._ranks[site], sample)
             finish(factors)
         return finished

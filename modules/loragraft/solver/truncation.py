@@ -1,0 +1,38 @@
+"""Cutting a solution down to the ranks that a share of the energy needs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from loragraft.deltas import LowRank, Weighting
+from loragraft.solver.problem import Solution
+
+
+def strongest(
+    solution: Solution, needed: float, weighting: Weighting | None, rounded_up: Callable[[int], int] = int
+) -> Solution:
+    """The fewest of a solution's ranks that retain `needed`. `rounded_up` adds those that would cost nothing."""
+    factors = solution.factors
+    if solution.retained <= needed:
+        return solution
+    energies = weighted(factors.down.float(), weighting).square().sum(1)  # `up` is orthonormal
+    energies, order = energies.sort(descending=True, stable=True)
+    retained = energies.cumsum(0) * (solution.retained / energies.sum())
+    rank = rounded_up(int((retained < needed).sum()) + 1)
+    if rank >= factors.rank:
+        return solution
+    return Solution(LowRank(factors.up[:, order[:rank]], factors.down[order[:rank]]), float(retained[rank - 1]))
+
+
+def weighted(matrix: Tensor, weighting: Weighting | None) -> Tensor:
+    """matrix · S, for an S whose largest root is 1."""
+    if weighting is None:
+        return matrix
+    peak = weighting.root.max()
+    scaled = matrix * (weighting.root / peak).to(matrix.device)
+    if weighting.basis is None:
+        return scaled
+    return torch.cat([scaled, matrix @ (weighting.basis / peak).to(matrix.device)], 1)
