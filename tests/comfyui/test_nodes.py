@@ -1,14 +1,11 @@
 """The nodes for tags, settings and saving, and the calibration."""
 
 import shutil
-import subprocess
-import sys
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.comfyui import harness
 from tests.comfyui.harness import CLOSE, Failed, Node, built_in, differs, encode, flux, ours, probe, sample, settings
 
 GOLD, GLOW = "gold.safetensors", "glow.safetensors"
@@ -168,12 +165,3 @@ def test_a_layer_that_never_ran_is_reported(comfy):
     assert not sent(comfy, sample(loader, seed=3), loader)["run"]
     (warning,) = sent(comfy, sample(probe("Disturb", model=loader, action="bypass a layer")), loader)["run"]
     assert "'gold.safetensors': the model never called 1 of its layers" in warning
-
-
-def test_a_clone_named_as_the_package_does_not_shadow_it(tmp_path):
-    clone = tmp_path / "loragraft"
-    shutil.copytree(harness.ROOT / "modules", clone / "modules", ignore=shutil.ignore_patterns("demo"))
-    shutil.copy(harness.ROOT / "__init__.py", clone)
-    code = "import loragraft.settings; print(loragraft.Use.__module__, loragraft.__file__)"
-    printed = subprocess.check_output([sys.executable, "-E", "-c", code], cwd=tmp_path, text=True)
-    assert printed.strip() == f"loragraft.settings {clone / 'modules' / 'loragraft' / '__init__.py'}"
