@@ -4,7 +4,7 @@
     python -m benchmarks.compressing --tiny   # to try the benchmark itself on a CPU
 
 The file is in the page cache. Each request has a new graft, so nothing comes from its cache. The first of a process
-also loads the GPU's libraries.
+also loads the GPU's libraries. A checkpoint is calibrated after its first generations, so that is the usual case.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ import argparse
 import statistics
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -26,6 +27,7 @@ CASES = (("loha", 32), ("lokr", 8))
 def request_seconds(model: torch.nn.Module, path: Path, settings: loragraft.Settings) -> tuple[float, float]:
     """The whole request, and its reading and compressing alone."""
     graft = loragraft.attach(model, settings)
+    graft.apply({})  # it reads the calibration, which a process does once
     started = time.perf_counter()
     report = graft.apply({path: 1.0})
     if torch.cuda.is_available():
@@ -33,7 +35,15 @@ def request_seconds(model: torch.nn.Module, path: Path, settings: loragraft.Sett
     seconds = time.perf_counter() - started
     graft.detach()
     assert report.adapters[0].exact == (settings.mode == "auto")
+    assert settings.mode == "auto" or any(row.weighting for row in report.layers) == (settings.calibration != "off")
     return seconds, report.adapters[0].seconds
+
+
+def calibrate(model: torch.nn.Module, inputs: dict, settings: loragraft.Settings) -> None:
+    graft = loragraft.attach(model, settings)
+    with graft.calibrating(), torch.no_grad():
+        model(**inputs)
+    graft.detach()
 
 
 def main() -> None:
@@ -43,16 +53,20 @@ def main() -> None:
     args = parser.parse_args()
     bench = Bench("cpu" if args.tiny else "cuda", args.tiny)
     model = bench.flux(19, 38)
-    print("| Adapter | File | First | Median of the rest | Before mounting | Exact, the default |\n" + "|---" * 6 + "|")
+    print("| Adapter | File | Calibration | First | Median of the rest | Before mounting | Exact, the default |")
+    print("|---" * 7 + "|")
     with tempfile.TemporaryDirectory() as folder:
         compressing = loragraft.Settings(mode="svd", rank=8 if args.tiny else 256, capture=False, data_dir=folder)
+        calibrate(model, bench.flux_inputs(768, 256), compressing)
         for family, size in CASES:
             path = bench.write_adapter(Path(folder) / f"{family}.safetensors", model, family, size)
             exact, _ = request_seconds(model, path, loragraft.Settings(capture=False, data_dir=folder))
-            (first, _), *rest = (request_seconds(model, path, compressing) for _ in range(1 + args.rounds))
-            whole, prepared = (statistics.median(column) for column in zip(*rest, strict=True))
-            times = " | ".join(f"{seconds:.2f} s" for seconds in (first, whole, prepared, exact))
-            print(f"| {family} {size} | {path.stat().st_size / 1e6:.0f} MB | {times} |", flush=True)
+            for kind in ("covariance", "off"):
+                settings = replace(compressing, calibration=kind)
+                (first, _), *rest = (request_seconds(model, path, settings) for _ in range(1 + args.rounds))
+                whole, prepared = (statistics.median(column) for column in zip(*rest, strict=True))
+                times = " | ".join(f"{seconds:.2f} s" for seconds in (first, whole, prepared, exact))
+                print(f"| {family} {size} | {path.stat().st_size / 1e6:.0f} MB | {kind} | {times} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -70,6 +70,11 @@ SETUPS = {
     "int8-matmul": Setup("int8, quantized matmul", _INT8),
     "int8-consumer": Setup("int8, quantized matmul, as on a consumer card", _INT8, consumer=True),
     "svd-torch": Setup("No Triton: uint4 with SVD", _SVD, triton=False),
+    "svd-matmul-torch": Setup(
+        "No Triton: uint4 with SVD, quantized matmul",
+        _sdnq("uint4", use_svd=True, use_quantized_matmul=True),
+        triton=False,
+    ),
     "fp8-torch": Setup("No Triton: fp8, cast", formats.to_cast_fp8, triton=False),
     "q4_k-torch": Setup("No Triton: GGUF Q4_K", _Q4_K, triton=False),
     "sdxl": Setup("SDXL, uint4 with SVD", _SVD, "sdxl", eager=True),

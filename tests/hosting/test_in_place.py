@@ -115,7 +115,8 @@ def test_gradients_reach_the_input_and_a_plain_call_needs_no_no_grad(tmp_path):
 
 @pytest.mark.parametrize("cause", ["quantized matmul", "another's forward", "one token", "asked to"])
 def test_it_branches_where_the_decoded_weight_is_of_no_use(tmp_path, cause):
-    layer, _ = KINDS["sdnq-int8-matmul" if cause == "quantized matmul" else "sdnq-uint4"](float_linear())
+    kind = {"quantized matmul": "sdnq-int8-matmul", "one token": "gguf-q4"}.get(cause, "sdnq-uint4")
+    layer, _ = KINDS[kind](float_linear())
     if cause == "another's forward":
         layer.forward = lambda x, inner=layer.forward: inner(x) + 1
     name = "norm1.linear" if cause == "one token" else "to_q"
@@ -123,6 +124,30 @@ def test_it_branches_where_the_decoded_weight_is_of_no_use(tmp_path, cause):
     write_lora(path := tmp_path / "a.safetensors", model, [name])
     report = attach(model, route="branch" if cause == "asked to" else "auto").apply({path: 1.0})
     assert report.layers[0].route == "branch"
+
+
+@pytest.mark.parametrize("kind", [KINDS["sdnq-uint4"], WITH_SVD])
+@torch.no_grad()
+def test_a_branch_for_one_token_spares_sdnqs_slower_decoding(tmp_path, monkeypatch, kind):
+    (layer, _), x = kind(float_linear()), noise(1, 256)
+    model, path = oracles.tree({"norm1.linear": layer}), tmp_path / "a.safetensors"
+    write_lora(path, model, ["norm1.linear"])
+    attach(model, route="branch").apply({path: 1.0})
+    expected = layer(x)
+    assert attach(model).apply({path: 1.0}).layers[0].route == "in-place"
+    monkeypatch.setattr(layer, "forward_func", None)
+    assert torch.equal(layer(x), expected)
+
+
+@pytest.mark.parametrize(("write", "route"), [(write_lora, "fold"), (write_lokr, "branch")])
+@torch.no_grad()
+def test_under_quantized_matmul_a_lora_joins_the_layers_own_factors(tmp_path, write, route):
+    kind = Kind("sdnq", lambda linear: sdnq(linear, weights_dtype="uint4", use_svd=True, use_quantized_matmul=True))
+    model, x = nn.Sequential(kind(float_linear())[0]), noise(MANY, 256)
+    change, base = write(tmp_path / "a.safetensors", model, ["0"])["0"], model(x)
+    (row,) = attach(model, rank=1).apply({tmp_path / "a.safetensors": 1.0}).layers
+    assert (row.route, row.exact) == (route, True)
+    assert error(model(x) - base, x @ change.T) < 2e-3
 
 
 @pytest.mark.parametrize("rows", [None, slice(32, 64)])

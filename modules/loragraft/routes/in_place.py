@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -59,6 +60,10 @@ class WeightDecoder(ABC):
         """Whether `decode` leaves factors to add."""
         return False
 
+    def is_faster(self, module: Any) -> bool:
+        """Whether `decode` beats the layer's own decoding, so that even a call that branches gains from it."""
+        return False
+
     @abstractmethod
     def decode(self, module: Any, x: Tensor) -> DecodedWeight:
         """It is called where the forward would be, so offload hooks have brought the module's tensors."""
@@ -81,14 +86,15 @@ class InPlace(Branch):
         return layer.op == "linear" and math.prod(layer.size) >= MIN_ELEMENTS
 
     def cost(self, layer: Layer, terms: Sequence[Term]) -> float | None:
-        """None also where a branch would be cheaper for the tokens that the layer is expected to see."""
+        """None also where a branch around the layer's own forward would be cheaper for the tokens expected there."""
         if not terms:
             return None
         if not self.decoder.makes_copy and all(isinstance(term, LowRank) for term in terms):
             return None  # copying the weight for one thin product would undo the gain
         if not _can_add(terms, layer.size) or not self.decoder.applies(layer.module):
             return None
-        if expected_tokens(layer.name) < self._least_tokens(layer, terms) or has_foreign_forward(layer.module):
+        branches = expected_tokens(layer.name) < self._least_tokens(layer, terms)
+        if (branches and not self.decoder.is_faster(layer.module)) or has_foreign_forward(layer.module):
             return None
         return super().cost(layer, terms)
 
@@ -151,8 +157,11 @@ class InPlaceLinear(LinearBranch):
 
     def __call__(self, call: Callable[..., Any], module: Any, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
         # For a gradient, the graph would keep every dense weight alive.
-        if x.numel() < self.least_inputs or x.requires_grad or args or kwargs or not self.decoder.applies(module):
+        if x.requires_grad or args or kwargs or not self.decoder.applies(module):
             return super().__call__(call, module, x, *args, **kwargs)
+        if x.numel() < self.least_inputs:
+            base = partial(self._base_output, module) if self.decoder.is_faster(module) else call
+            return super().__call__(base, module, x)
         with torch.no_grad():
             decoded = self.decoder.decode(module, x)
             stack = self.loader.on(x.device, decoded.weight.dtype)
@@ -160,6 +169,11 @@ class InPlaceLinear(LinearBranch):
             y = functional.linear(x, weight, decoded.bias)
             bias = stack.bias()
             return y if bias is None else y.add_(bias)
+
+    def _base_output(self, module: Any, x: Tensor) -> Tensor:
+        with torch.no_grad():
+            weight, bias, up, down = self.decoder.decode(module, x)
+            return functional.linear(x, weight if up is None or down is None else weight.addmm_(up, down), bias)
 
     def _common_strength(self, x: Tensor) -> float | None:
         """That of a single low-rank term, as a number, which saves a launch. A graph would keep it for good."""

@@ -28,10 +28,18 @@ class SDNQDecoder(WeightDecoder):
         dequantizer, up = module.sdnq_dequantizer, module.svd_up
         return up is not None and up.dtype == dequantizer.result_dtype and not dequantizer.use_hadamard
 
+    def is_faster(self, module: Any) -> bool:
+        return _scales_directly(module.sdnq_dequantizer, module.weight)
+
     def decode(self, module: Any, x: Tensor) -> DecodedWeight:
         if self.has_factors(module):
             return DecodedWeight(_dequantized(module, None, None), module.bias, module.svd_up, module.svd_down)
         return DecodedWeight(_dequantized(module, module.svd_up, module.svd_down), module.bias)
+
+
+def sdnq_compiles(dequantizer: Any) -> bool:
+    """Whether SDNQ compiles its own decoding and products, which takes Triton."""
+    return _sdnq_module(dequantizer.__module__, "common").check_torch_compile()
 
 
 def _dequantized(module: Any, up: Tensor | None, down: Tensor | None) -> Tensor:
@@ -52,8 +60,8 @@ def _scales_directly(dequantizer: Any, codes: Tensor) -> bool:
     """Only on devices whose elementwise operations are known to mix dtypes. sdnq 0.2.3 lacks the last three options."""
     return (
         not torch.compiler.is_compiling()
-        and (codes.is_cuda or codes.is_cpu)
-        and not _sdnq_module(dequantizer.__module__, "common").check_torch_compile()
+        and (codes.is_cuda or codes.is_cpu or codes.is_meta)
+        and not sdnq_compiles(dequantizer)
         and dequantizer.num_bits <= 8
         and not getattr(dequantizer, "use_codebook", False)
         and getattr(dequantizer, "num_bits_scale", None) is None

@@ -16,9 +16,10 @@ import torch
 from torch import Tensor
 
 from loragraft.deltas import LowRank, Term
+from loragraft.layers.sdnq.decoder import sdnq_compiles
 from loragraft.routes.base import Mount, Route
-from loragraft.routes.branch import PASS_COST, writable
-from loragraft.routes.intercept import Interceptor, InterceptorMount, Stage
+from loragraft.routes.branch import PASS_COST, Branch, writable
+from loragraft.routes.intercept import Interceptor, InterceptorMount, Stage, has_foreign_forward
 from loragraft.routes.layer import Layer
 from loragraft.routes.stack import DeviceStack, Stack, StackLoader
 
@@ -42,6 +43,23 @@ class SDNQFold(Route):
         prepare = partial(_rotated, dequantizer.hadamard_group_size) if dequantizer.use_hadamard else None
         loader = StackLoader(stack, layer.device, layer.dtype, prepare)
         return InterceptorMount(layer.module, _FoldedForward(loader, points=len(layer.shape) - 2))
+
+
+class SDNQChannelFold(SDNQFold):
+    """The fold where it beats a branch: under quantized matmul, a layer's own factors already run as one.
+
+    It states a branch's cost, and a layer lists it just before `Branch`. So it replaces a branch, never a kernel.
+    """
+
+    in_reserve = False
+
+    def cost(self, layer: Layer, terms: Sequence[Term]) -> float | None:
+        module, dequantizer = layer.module, layer.module.sdnq_dequantizer
+        if not terms or module.svd_up is None or not dequantizer.use_quantized_matmul:
+            return None
+        if sdnq_compiles(dequantizer) or has_foreign_forward(module):  # it would compile anew for each rank
+            return None
+        return None if super().cost(layer, terms) is None else Branch().cost(layer, terms)
 
 
 def rotate(rows: Tensor, size: int) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from loragraft.layers.sdnq.codes import code_tensors
 from loragraft.layers.sdnq.decoder import SDNQDecoder
-from loragraft.layers.sdnq.fold import SDNQFold, rotate
+from loragraft.layers.sdnq.fold import SDNQChannelFold, SDNQFold, rotate
 from loragraft.layers.sdnq.fused import SDNQFused
 from loragraft.routes.base import Route
 from loragraft.routes.in_place import WeightDecoder
@@ -30,7 +30,7 @@ class SDNQLayer(Layer):
 
     @property
     def routes(self) -> Sequence[Route]:
-        return (SDNQFused(), *self.torch_routes(), SDNQFold())
+        return (SDNQFused(), SDNQChannelFold(), *self.torch_routes(), SDNQFold())
 
     def weight_decoder(self) -> WeightDecoder:
         return SDNQDecoder()
