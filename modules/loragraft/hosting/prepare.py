@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+import weakref
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -112,6 +113,7 @@ class AdapterCache:
 
     def __init__(self) -> None:
         self._entries: dict[Hashable, tuple[Hashable, PreparedAdapter]] = {}
+        self._dropped: list[weakref.ref[PreparedAdapter]] = []
 
     def prepare(
         self,
@@ -127,6 +129,13 @@ class AdapterCache:
         finally:
             self._trim(in_use=adapters)
         return adapters
+
+    def return_dropped_memory(self) -> None:
+        """Call it after a switch too: an adapter that left the cache lives on for as long as it is mounted."""
+        living = [reference for reference in self._dropped if reference() is not None]
+        if len(living) < len(self._dropped):
+            return_freed_memory()
+        self._dropped = living
 
     def _get_or_prepare(
         self,
@@ -158,9 +167,8 @@ class AdapterCache:
             if kept < MAX_CACHED_ADAPTERS and total + size <= limit:
                 kept, total = kept + 1, total + size
             else:
-                del self._entries[key]
-        if kept < len(idle):
-            return_freed_memory()
+                self._dropped.append(weakref.ref(self._entries.pop(key)[1]))
+        self.return_dropped_memory()
 
 
 def weighting_key(calibration: Calibration | None, settings: Settings) -> tuple[str, str] | None:
