@@ -7,6 +7,7 @@ from playwright.sync_api import expect
 from tests.webui.harness import LOGIN, wait_for
 
 PATIENCE = 90_000  # ms
+LOADING = 600_000  # SD.Next's page has thousands of controls, which take minutes on a busy machine
 SMALL = "Steps: 4, Size: 64x64, Seed: 1, CFG scale: 1"
 UNCOVERED = """(element) => {
   element.scrollIntoView({ block: 'center' });
@@ -33,7 +34,7 @@ class Page:
         self.messages = self.find(f"#{self.screen}_prompt_messages")
         self.badge = self.messages.locator(".lg-badge")
         if webui.real:
-            expect(self.find("#splash")).to_be_hidden()
+            expect(self.find("#splash")).to_be_hidden(timeout=LOADING)
             self.paste(f"cat face\n{SMALL}")
         expect(self.messages).to_be_attached()
 

@@ -54,7 +54,7 @@ class Network:
         generation, choices = self._generation_of(p), preferences.read(p)
         self.end_schedules()
         if is_hires(p):
-            self._check_that_layers_ran(p)
+            self._add_what_running_showed(p)
         filters = {"step": step, "include": include, "exclude": exclude}
         with parameters.pass_of(p.extra_generation_params, is_hires(p)):
             try:
@@ -73,7 +73,7 @@ class Network:
         generation.add(p, tags, loaded_model(), outcome)
 
     def deactivate(self, p: Any, force: bool = False) -> None:
-        self._check_that_layers_ran(p)
+        self._add_what_running_showed(p)
         with builtin.fusing_disabled(self.session.quantized):
             self.builtin_network.deactivate(p, force=force)
 
@@ -101,18 +101,19 @@ class Network:
         generation: Generation = getattr(p, GENERATION)
         return generation
 
-    def _check_that_layers_ran(self, p: Any) -> None:
-        """After a pass, before the WebUI writes its parameters: an adapter is exact only if it reached the image."""
+    def _add_what_running_showed(self, p: Any) -> None:
+        """After a pass, before the WebUI writes its parameters: layers that never ran, or a lack of room on the GPU."""
         generation, graft = getattr(p, GENERATION, None), self.session.graft
         if generation is None or not generation.passes or graft is None:
             return
-        latest, found = generation.passes[-1], graft.never_ran()
-        if latest.outcome.report is None or not found:
+        latest, never_ran = generation.passes[-1], graft.never_ran()
+        report, verdict = latest.outcome.report, latest.outcome.verdict
+        if report is None:
             return
-        warnings = list(dict.fromkeys([*latest.outcome.warnings, *found]))
-        never_ran = Verdict("partial", "partial: some layers never ran")
-        verdict = max(latest.outcome.verdict, never_ran, key=lambda each: each.severity)
-        outcome = replace(latest.outcome, verdict=verdict, warnings=warnings)
+        new = [each for each in dict.fromkeys([*report.warnings, *never_ran]) if each not in latest.outcome.warnings]
+        if never_ran:
+            verdict = max(verdict, Verdict("partial", "partial: some layers never ran"), key=lambda each: each.severity)
+        outcome = replace(latest.outcome, verdict=verdict, warnings=[*latest.outcome.warnings, *new])
         generation.correct_latest(outcome)
         parameters.record_result(p.extra_generation_params, outcome, latest.hires)
 
