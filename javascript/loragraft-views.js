@@ -87,7 +87,7 @@ window.loragraftViews = (() => {
     if (!shown) return [];
     if (shown.state === 'waiting') return [el('p', { class: 'lg-busy' }, `${shown.name}: waiting for the WebUI's queue…`)];
     if (shown.state === 'running') return [el('div', { class: 'lg-busy' }, progress(shown.name, shown.progress))];
-    return [el('p', {}, `${JOB_MARKS[shown.state]} ${shown.message}`), earlier(shown.earlier_model)];
+    return [el('p', {}, `${JOB_MARKS[shown.state]} ${shown.message}`), ...shown.warnings.map(note), earlier(shown.earlier_model)];
   }
 
   function skippedKeys({ name, skipped }) {

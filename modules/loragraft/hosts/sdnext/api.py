@@ -9,6 +9,8 @@ from modules.api import validate
 from pydantic import BaseModel, Field
 
 from loragraft.errors import AdapterError
+from loragraft.hosts.sdnext import builtin
+from loragraft.hosts.sdnext.job_steps import Images
 from loragraft.hosts.sdnext.jobs import JobError
 from loragraft.hosts.sdnext.network import Network
 from loragraft.hosts.sdnext.status import status, summary
@@ -45,10 +47,9 @@ def add_routes(network: Network, tasks: Tasks) -> None:
     def post_calibrate(request: CalibrationRequest | None = None) -> dict[str, Any]:
         """Generate a few images to calibrate the loaded model. Answers with the status when it is stored."""
         asked = request or CalibrationRequest()
+        images = Images(asked.prompts, asked.size, asked.steps)
         with _as_http_errors():
-            tasks.board.run(
-                "calibration", "Calibrating", lambda job: tasks.calibrate(job, asked.prompts, asked.size, asked.steps)
-            )
+            tasks.board.run("calibration", "Calibrating", lambda job: tasks.calibrate(job, images))
         return status(network, tasks.board)
 
     def delete_calibration(fingerprint: str) -> dict[str, Any]:
@@ -73,4 +74,4 @@ def _as_http_errors() -> Iterator[None]:
     except JobError as error:
         raise HTTPException(409, str(error)) from error
     except AdapterError as error:
-        raise HTTPException(422, str(error)) from error
+        raise HTTPException(422, builtin.without_folder(error)) from error

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 import sys
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from modules.lora import extra_networks_lora, lora_common, lora_load, lora_overrides, network
 
 from loragraft.prompts.names import remedy_for_unknown
-from modules import extra_networks, prompt_parser_diffusers, sd_hijack_te, sd_models, shared
+from modules import extra_networks, prompt_parser_diffusers, sd_checkpoint, sd_hijack_te, sd_models, sd_unet, shared
 
 if TYPE_CHECKING:
     from loragraft.report import Report
@@ -70,6 +71,11 @@ def folder() -> Path:
     return Path(shared.cmd_opts.lora_dir)
 
 
+def without_folder(error: object) -> str:
+    """An error's message, without the Lora folder's path: that is long, and an image's parameters get shared."""
+    return str(error).replace(f"{folder()}{os.sep}", "") or type(error).__name__
+
+
 def listed() -> dict[str, Any]:
     """The files that the WebUI lists, under each name that it accepts for them."""
     return dict(lora_load.available_network_aliases)
@@ -91,10 +97,24 @@ def file_with_tag_name(stem: str) -> str | None:
     return paths[0].relative_to(folder()).as_posix() if paths else None
 
 
-def reader() -> str | None:
-    """Whom to write a LoRA for, so that the WebUI's own support loads it on a float model of the loaded kind."""
-    method, _ = lora_overrides.get_method()
-    return None if method == "diffusers" else "sdnext"
+def checkpoints() -> dict[str, str]:
+    """The paths of the WebUI's checkpoints, and of the denoisers in its UNET folder, by name."""
+    whole = {name: checkpoint.path for name, checkpoint in sd_checkpoint.checkpoints_list.items()}
+    return whole | {f"UNET/{name}": path for name, path in sd_unet.unet_dict.items()}
+
+
+def rescan_checkpoints() -> None:
+    sd_checkpoint.list_models()
+    sd_unet.refresh_unet_list()
+
+
+def reader(with_model: bool) -> str:
+    """Whom to write a LoRA for, so that the WebUI's own support loads it on a float model.
+
+    with_model: the file is for the loaded model. Otherwise the WebUI is not asked about it, which would load one.
+    """
+    uses_diffusers = lora_overrides.get_method()[0] == "diffusers" if with_model else shared.opts.lora_force_diffusers
+    return "diffusers" if uses_diffusers else "sdnext"
 
 
 def option_of_its_own(tags: Sequence[Sequence[str]], ours: Collection[str]) -> str | None:

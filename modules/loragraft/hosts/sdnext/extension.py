@@ -18,6 +18,7 @@ def register() -> None:
 def _start() -> None:
     try:  # importing is part of the check: these modules name what they need of the WebUI
         from loragraft.hosts.sdnext import api, builtin, notices, parameters, preferences, tab
+        from loragraft.hosts.sdnext.conversions import Conversions
         from loragraft.hosts.sdnext.network import Network
         from loragraft.hosts.sdnext.tasks import Tasks
         from modules import extra_networks
@@ -36,7 +37,7 @@ def _start() -> None:
     preferences.add_grid_axes()
     extra_networks.register_extra_network(network)
     script_callbacks.on_ui_settings(preferences.add_to_panel)
-    script_callbacks.on_ui_tabs(lambda: [(tab.build(tasks), "loragraft", "loragraft")])
+    script_callbacks.on_ui_tabs(lambda: [(tab.build(tasks, Conversions(network)), "loragraft", "loragraft")])
     script_callbacks.on_app_started(lambda _demo, _app: api.add_routes(network, tasks))
     script_callbacks.on_model_loaded(lambda _pipe: network.session.adopt_loaded_model(preferences.read()))
     script_callbacks.on_after_process(lambda _p: network.end_schedules())  # the one call that an interrupt spares

@@ -1,17 +1,17 @@
 """Long work that the user starts: it waits for the WebUI's queue, shows progress, obeys Stop and keeps its result.
 
-To add a job, write a function of a `Job` that returns a `JobResult`, and give it a button with `tab.job_buttons`.
+To add a job, write a function of a `Job` that returns a `JobResult`, and give it a button with `controls.job_buttons`.
 """
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from loragraft.hosts.sdnext import notices, preferences
+from loragraft.hosts.sdnext import builtin, notices, preferences
 from loragraft.hosts.sdnext.session import LoadedModel, loaded_model
 from modules import call_queue, shared
 
@@ -36,6 +36,7 @@ class JobResult:
     message: str
     holds: Callable[[], bool]
     state: str = "done"
+    warnings: Sequence[str] = ()
 
 
 class Job:
@@ -94,6 +95,7 @@ class Job:
             "state": unfinished if result is None else result.state,
             "progress": self.progress,
             "message": None if result is None else result.message,
+            "warnings": [] if result is None else list(result.warnings),
             "earlier_model": None if model is None or model.is_loaded else model.name,
         }
 
@@ -115,7 +117,7 @@ class JobBoard:
             stopped = isinstance(error, JobStopped)
             if not stopped:
                 notices.warn(f"{name}: {error}")
-            message = str(error) or type(error).__name__
+            message = builtin.without_folder(error)
             job.result = JobResult(message, while_unchanged(_circumstances), "stopped" if stopped else "failed")
             raise
         finally:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from modules.logger import log
 
@@ -16,14 +16,12 @@ from loragraft.hosts.sdnext.outcome import Outcome, Verdict
 from loragraft.hosts.sdnext.ownership import HandBack, claim
 from loragraft.hosts.sdnext.request import Request
 from loragraft.hosts.sdnext.session import Session, loaded_model
-from loragraft.settings import Settings, Use
-
-if TYPE_CHECKING:
-    from loragraft.graft import ShellGraft
-    from loragraft.report import Report
+from loragraft.settings import Settings
 
 GENERATION = "loragraft_generation"
 """The attribute of the WebUI's request that holds its `Generation`. One that comes with its own is not the user's."""
+AS_MOUNTED = "loragraft_as_mounted"
+"""The attribute that is true of a job's own request, if that is to run with the adapters that the job has put on."""
 
 
 class Network:
@@ -51,6 +49,8 @@ class Network:
         include: list[str] | None = None,
         exclude: list[str] | None = None,
     ) -> None:
+        if getattr(p, AS_MOUNTED, False):
+            return
         generation, choices = self._generation_of(p), preferences.read(p)
         self.end_schedules()
         if is_hires(p):
@@ -62,7 +62,7 @@ class Network:
             except Exception as error:  # the WebUI would log it and generate anyway, with the previous adapters on
                 if not isinstance(error, AdapterError):
                     log.exception("loragraft: the request failed")
-                outcome = Outcome.failed(error, builtin.folder())
+                outcome = Outcome(Verdict("failed", f"failed: {builtin.without_folder(error)}"))
                 self._remove_all(p)
         if outcome.verdict.state == "failed":
             notices.warn(f"{outcome.verdict.headline} (no adapter is on in this pass)")
@@ -81,16 +81,10 @@ class Network:
         while self._schedule_hooks:
             self._schedule_hooks.pop().remove()
 
-    def take_over(self, p: Any, settings: Settings) -> ShellGraft:
-        """Remove what the built-in network applied, and return the graft."""
+    def take_over(self, p: Any) -> None:
+        """Remove what the built-in network applied, before a graft works on the model."""
         self._remove_builtin_adapters(p)
         self.session.refresh()  # it reloads a compiled model to remove an adapter
-        return self.session.attach(settings)
-
-    def apply(self, graft: ShellGraft, uses: Mapping[str, Use], same_image: bool = False) -> Report:
-        report = graft.adjust(uses) if same_image else graft.apply(uses)
-        self._clear_prompts_if_changed(graft.text_encoder_state())
-        return report
 
     def _generation_of(self, p: Any) -> Generation:
         if not hasattr(p, GENERATION):
@@ -135,8 +129,10 @@ class Network:
         return outcome
 
     def _host(self, p: Any, request: Request, settings: Settings) -> Outcome:
-        graft = self.take_over(p, settings)
-        report = self.apply(graft, request.uses(), same_image=is_hires(p))
+        self.take_over(p)
+        graft = self.session.attach(settings)
+        report = graft.adjust(request.uses()) if is_hires(p) else graft.apply(request.uses())
+        self._clear_prompts_if_changed(graft.text_encoder_state())
         if not request.paths:
             builtin.clear_loaded_list()
             return request.outcome(report)

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -61,12 +59,6 @@ class Outcome:
     adapters: Mapping[str, TaggedAdapter] = field(default_factory=dict)
     uses: Mapping[str, Use] = field(default_factory=dict)
     depends_on_calibration: bool = False
-
-    @classmethod
-    def failed(cls, error: object, folder: Path) -> Outcome:
-        """The reason travels with the image, so it doesn't say where the user keeps the files."""
-        reason = str(error).replace(f"{folder}{os.sep}", "") or type(error).__name__
-        return cls(Verdict("failed", f"failed: {reason}"))
 
     def as_json(self) -> dict[str, Any]:
         return {

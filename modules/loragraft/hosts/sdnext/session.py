@@ -185,7 +185,7 @@ class Session:
 
     @contextmanager
     def temporary_graft(self, settings: Settings) -> Iterator[ShellGraft]:
-        """A graft to inspect a file with. One that is made for this captures nothing, and is detached afterwards."""
+        """A graft to inspect or convert with. One that is made for this captures nothing, and is detached after."""
         attached = self.graft is not None
         try:
             yield self.attach(settings if attached else replace(settings, capture=False))

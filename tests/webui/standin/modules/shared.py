@@ -20,6 +20,7 @@ DEFAULTS = {
     "lora_fuse_native": True,
     "lora_fuse_diffusers": False,
     "lora_force_reload": False,
+    "lora_force_diffusers": False,
     "lora_add_hashes_to_infotext": False,
     "diffusers_offload_mode": "none",
     "standin_release": "july",  # or "current", with its own capture and `lbw=`; or "masks", with `mask=` too
