@@ -46,6 +46,8 @@ def write_adapters(folder):
     save_file({key: torch.zeros_like(value) for key, value in gold.items()}, folder / "zeros.safetensors")
     elsewhere = {key if first in key else key.replace("blocks.", "blocks.9"): value for key, value in gold.items()}
     save_file(elsewhere, folder / "one_in_forty.safetensors")
+    lengths = {key.replace("lora_B.weight", "dora_scale"): value[:, :1] * 0 + 1 for key, value in gold.items()}
+    save_file(gold | {key: value for key, value in lengths.items() if "dora" in key}, folder / "dora.safetensors")
     t5 = {f"text_encoder_2.encoder.block.0.layer.1.DenseReluDense.wi_0.lora_{side}.weight": pair[side] for side in pair}
     save_file({key: value.clone() for key, value in t5.items()} | native, folder / "t5.safetensors")
     sdxl = "lora_unet_input_blocks_4_1_transformer_blocks_1_attn2_to_k"

@@ -52,7 +52,7 @@ class Page:
         self.webui.probe("take_parameters")
         self.find(f"#{self.screen}_generate").click()
         parameters = self.until(lambda: self.webui.probe("take_parameters"))
-        expect(self.find(f"#{self.screen}_generate")).to_have_text("Generate")
+        expect(self.find(f"#{self.screen}_generate")).to_have_text(re.compile(r"^\s*(Generate)+$"))  # Modern has two
         return parameters
 
     def paste(self, parameters):
@@ -67,7 +67,10 @@ class Page:
             self.find(f"#loragraft_{name} > .label-wrap").click()
 
     def fill(self, name, value):
-        self.find(f"#loragraft_{name} input").first.fill(str(value))
+        self.find(f"#loragraft_{name} :is(input, textarea)").first.fill(str(value))
+
+    def pick(self, name, choice):
+        self.find(f"#loragraft_{name}").get_by_text(choice, exact=True).click()
 
     def choose(self, name, choice):
         """gradio fills the list as it opens, so one that opened before a refresh had answered is opened again."""

@@ -5,7 +5,9 @@ import shutil
 
 import pytest
 from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 
+from loragraft import demo
 from tests.webui.harness import CONFIG, HOSTILE
 
 playwright = pytest.importorskip("playwright.sync_api")
@@ -47,12 +49,24 @@ def pasting(webui, page):
     page.paste("cat face\nSteps: 4, Seed: 1")
 
 
+@pytest.fixture
+def new_files_removed(server):
+    before = set(server.loras.iterdir())
+    yield
+    for file in set(server.loras.iterdir()) - before:
+        file.unlink()
+
+
+def ranks(webui, name):
+    return {len(value) for key, value in load_file(webui.loras / f"{name}.safetensors").items() if "lora_down" in key}
+
+
 def test_the_badge_tells_the_result_and_leads_to_the_tab(webui, page):
     page.generate("cat face <lora:gold:0.8:lbw=1,1,0.5,1,1>")
     page.shows(page.messages, "✓ exact")
     page.badge.click()
     page.shows("#lg-report .lg-table", "✓ exact")
-    expect(page.find("#lg-report .lg-table")).to_contain_text(re.compile(r"gold✓ exact40 \w+.*MB"))
+    expect(page.find("#lg-report .lg-table")).to_contain_text(re.compile(r"gold✓ exact\d+ (branch|fused).*MB"))
     expect(page.find("#lg-model")).to_contain_text(re.compile("tiny-flux.*transformersdnq"))
     expect(page.find("#lg-report .lg-cell")).to_have_text(["✓"] * 40)
     page.find("#lg-report").get_by_label("Colour by").select_option(label="strength")
@@ -233,6 +247,7 @@ def test_stopping_a_job_that_waits_ends_only_that_job(webui, page):
     assert webui.picture() == webui.base and not (webui.loras / "never.safetensors").exists()
 
 
+@pytest.mark.usefixtures("new_files_removed")
 def test_export_and_restore_from_the_tab(spoiled, page):
     webui, stacked = spoiled, "<lora:gold:0.5><lora:singles:0.25>"
     page.generate(f"cat face {stacked}")
@@ -257,9 +272,7 @@ def test_export_and_restore_from_the_tab(spoiled, page):
     page.choose("reference", "tiny-flux")
     page.fill("restore_rank", 8)
     page.press("restore", "restore", "<lora:mended:1>")
-    for name, rank in (("small", 2), ("mended", 8)):
-        with safe_open(webui.loras / f"{name}.safetensors", "pt") as file:
-            assert {file.get_slice(key).get_shape()[0] for key in file.keys() if "lora_down" in key} == {rank}  # noqa: SIM118
+    assert (ranks(webui, "small"), ranks(webui, "mended")) == ({2}, {8})
     assert webui.picture("<lora:mended:1>") != webui.base
 
     webui.reload(sdnq_quantize_weights=[])
@@ -268,5 +281,92 @@ def test_export_and_restore_from_the_tab(spoiled, page):
     assert theirs.fields["loragraft"] == "left to SD.Next: the model is not quantized"
     if webui.real:  # the stand-in's loader only matches keys
         assert theirs.distance(hosted) < 0.5 * theirs.distance(webui.picture())
-    for name in ("both", "small", "mended"):
-        (webui.loras / f"{name}.safetensors").unlink()
+
+
+@pytest.mark.usefixtures("new_files_removed")
+def test_resizing_and_merging_need_no_model(spoiled, page):
+    webui = spoiled
+    stacked = webui.picture("<lora:triggered:0.5><lora:singles:0.25>")
+    webui.post("unload-checkpoint")
+    page.open_tab()
+    page.unfold("resizing")
+    page.fill("resize_name", "lean")
+    page.choose("resize_file", "dora")
+    page.press("resize", "resize", re.compile("✕ dora.safetensors.*choose 'Use it'"))
+    page.choose("resize_file", "triggered")
+    page.fill("resize_rank", 8)
+    page.fill("resize_keep", 0.6)
+    page.press("resize", "resize", re.compile(r"Saved lean.safetensors \(\d+ kB, \d+% kept\).*trigger words: gilded"))
+    page.fill("resize_keep", 1)
+    assert len(ranks(webui, "lean")) > 1 and max(ranks(webui, "lean")) <= 8
+
+    page.unfold("merging")
+    page.fill("merge_name", "summed")
+    for tags, answer in (
+        ("gold, glow", "as tags"),
+        ("<lora:gold:1> <lora:glwo:1>", "did you mean 'glow'?"),
+        ("<lora:gold:1:lbw=SINGLE>", "more than a strength"),
+        ("a cat <lora:triggered:0,5> <lora:singles:0.25>", "exact) from"),
+    ):
+        page.fill("merge_tags", tags)
+        page.press("merge", "merge", answer)
+    assert webui.get("loragraft/status")["checkpoint"] is None
+    webui.reload()
+    assert webui.picture("<lora:summed:1>").distance(stacked) < 0.5
+
+
+@pytest.mark.usefixtures("new_files_removed")
+def test_resizing_with_the_model_refines_and_stops(webui, page):
+    page.open_tab()
+    page.unfold("images")
+    page.unfold("resizing")
+    page.fill("size", 64)
+    page.fill("resize_rank", 8)
+    page.raw.get_by_label("Calibration prompts").fill("")
+    page.choose("resize_file", "glow")
+    for name, use, steps, answer in (
+        ("plain", "Use it", 2, "<lora:plain:1>"),
+        ("refined", "Use it, and refine", 2, "<lora:refined:1>"),
+        ("stopped", "Use it, and refine", 50, "generating with a draft"),
+    ):
+        page.fill("resize_name", name)
+        page.fill("steps", steps)
+        page.pick("resize_model", use)
+        page.press("resize", "resize", answer)
+    page.press("resize_stop", "resize", "Stopped")
+    page.pick("resize_model", "Leave it out")
+    assert not list(webui.loras.glob("*stopped*")) and webui.get("loragraft/status")["stored"] == []
+    assert webui.picture() == webui.base and webui.probe("traces") == 0
+    exact, plain, refined = (webui.picture(f"<lora:{name}:1>") for name in ("glow", "plain", "refined"))
+    assert refined.distance(exact) < 0.9 * plain.distance(exact)
+
+
+@pytest.mark.usefixtures("new_files_removed")
+def test_extracting_a_fine_tune_gives_its_picture(spoiled, page):
+    webui, gold = spoiled, load_file(demo.LORA)
+    weights = load_file(demo.MODEL / "transformer" / "diffusion_pytorch_model.safetensors")
+    for name in {key.removeprefix("transformer.").partition(".lora_")[0] for key in gold}:
+        up, down = (gold[f"transformer.{name}.lora_{side}.weight"].float() for side in "BA")
+        weights[f"{name}.weight"] = weights[f"{name}.weight"] + 0.5 * up @ down
+    weights |= {key: value * 1.3 for key, value in weights.items() if key.endswith(("norm_q.weight", "to_v.bias"))}
+    tuned = shutil.copytree(demo.MODEL, webui.data / "models" / "Diffusers" / "tiny-flux-tuned")
+    save_file(weights, tuned / "transformer" / "diffusion_pytorch_model.safetensors")
+    (webui.data / "models" / "UNET").mkdir(exist_ok=True)
+    save_file(weights, webui.data / "models" / "UNET" / "gilt.safetensors")
+
+    page.open_tab()
+    page.unfold("extracting")
+    page.fill("extract_name", "found")
+    page.find("#loragraft_tuned_refresh").click()
+    page.choose("base", "tiny-flux")
+    page.choose("tuned", "UNET/gilt")
+    page.press("extract", "extract", re.compile(r"Saved found.safetensors \(.*B, .*\) from UNET/gilt less"))
+    expect(page.find('[data-job="extract"] .lg-note')).to_have_count(0)
+
+    webui.reload(sd_model_checkpoint="Diffusers/tiny-flux-tuned", sdnq_quantize_weights=[])
+    target = webui.picture()
+    webui.reload(**CONFIG)
+    assert webui.picture("<lora:found:1>").distance(target) < 0.5 * webui.base.distance(target)
+    if webui.real:  # its own loader, norms and biases included
+        webui.reload(sdnq_quantize_weights=[])
+        assert webui.picture("<lora:found:1>").distance(target) < 0.05

@@ -156,6 +156,15 @@ def test_a_layer_that_never_ran_is_not_called_exact(spoiled):
     assert spoiled.get("loragraft/summary")["state"] == "partial"
 
 
+def test_a_warning_that_only_running_brings_reaches_the_image(webui):
+    webui.probe("run_out_of_room")
+    fields = webui.picture("<lora:gold:1>").fields
+    assert fields["loragraft"] == "exact" and "stay in RAM" in fields["loragraft warning"]
+    summary = webui.get("loragraft/summary")
+    assert (len(summary["warnings"]), summary["notices"]) == (1, [])
+    webui.picture()
+
+
 def test_text_encoder_changes_are_never_served_from_a_cache(webui):
     """User case U26."""
     assert webui.picture("<lora:worded:1>") == webui.gold

@@ -108,6 +108,16 @@ def bypass_a_layer():
     block.ff.forward = torch.zeros_like
 
 
+def run_out_of_room():
+    """As when an allocation fails in the next generation's first step."""
+
+    def evict(*_):
+        extra_networks.extra_network_registry["lora"].session.graft._mounted.residency.evict(devices.device)
+        handle.remove()
+
+    handle = shared.sd_model.transformer.register_forward_hook(evict)
+
+
 def foreign_hooks():
     return sum(len(module._forward_pre_hooks) for module in shared.sd_model.transformer.modules())
 
