@@ -15,6 +15,8 @@ import pytest
 
 from loragraft.adapters import dialects
 from loragraft.adapters.layer_index import LayerIndex
+from loragraft.convert import naming
+from loragraft.convert.dotted_paths import dotted
 from loragraft.deltas import Component, Site
 from tests.adapters.converted import CASES
 from tests.adapters.helpers import on_meta
@@ -153,6 +155,7 @@ class NamedShape(Site):
 
     def __init__(self, name, shape):
         self.name, self.shape = name, tuple(shape)
+        self.component, self.op, self.takes_bias, self.bias_size = "transformer", "linear", False, 0
 
     weight = bias = None
 
@@ -209,3 +212,19 @@ def test_every_key_of_comfyuis_map_reaches_the_same_rows(name, comfyui):
         if target is None or (target.spans, target.order is not None) != (((site, start, start + height),), swapped):
             wrong.append((key, weight, rows, swapped))
     assert wrong == []
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_written_file_has_the_other_classes_names_or_a_warning(name, comfyui):
+    *_, class_name, config, _ = MODELS[name]
+    weights = {key: value.shape for key, value in on_meta(class_name, **config).named_parameters()}
+    ours = Component("transformer", class_name, {}, index_of("", weights)[1])  # as in a folder
+    theirs = Component("transformer", "", {}, index_of("", comfyui[name]["weights"])[1])  # as in a single file
+    directions = [(ours, theirs, naming.in_original_naming), (theirs, ours, naming.in_diffusers_naming)]
+    # Wan-Animate 2 can't be told from Wan by its original names, yet diffusers names its layers otherwise.
+    for source, target, rename in directions[: 1 if name == "wan-animate2" else 2]:
+        layers = rename(source, [site for site in source.sites.values() if site.shape])
+        unknown = [layer.name for layer in layers if layer.name not in target.sites]
+        assert not unknown or list(naming.doubts(source, layers))
+    matrices = [key.removesuffix(".weight") for key, shape in weights.items() if ".weight" in key and len(shape) > 1]
+    assert all(dotted(path.replace(".", "_")) == path for path in matrices if "2-1" not in path)

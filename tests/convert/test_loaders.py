@@ -1,8 +1,10 @@
 """Exports in other programs' own loaders.
 
-diffusers always runs. Set COMFYUI_DIR or NUNCHAKU_DIR to a checkout to run theirs too.
+diffusers always runs. Set COMFYUI_DIR or NUNCHAKU_DIR to a checkout to run theirs too; ComfyUI's needs
+its packages.
 """
 
+import copy
 import importlib
 import os
 import sys
@@ -15,6 +17,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import loragraft
+from loragraft.convert.conversion import Output
+from loragraft.convert.extract import extract
+from loragraft.convert.merge import resize
 from tests.support.files import linears, write_lokr, write_lora
 from tests.support.models import error, run_flux, tiny_flux
 
@@ -127,6 +132,28 @@ def test_diffusers_unet_pipeline(bias, tmp_path, out):
         assert error(found(*inputs).sample - base, hosted - base) < 1e-3
 
 
+@torch.no_grad()
+def test_a_lora_in_kohyas_keys_reaches_diffusers_without_a_model(tmp_path, out):
+    from diffusers import DDIMScheduler, StableDiffusionPipeline
+
+    model, encoder, scheduler = unet(), clip(), DDIMScheduler(steps_offset=1, clip_sample=False)
+    theirs = StableDiffusionPipeline(None, encoder, None, model, scheduler, None, None, requires_safety_checker=False)
+    tensors, expected = {}, copy.deepcopy([model, encoder])
+    for prefix, module in zip(("lora_unet_", "lora_te_text_model_"), expected, strict=True):
+        for name in unet_layers(module):
+            weight, stem = module.get_submodule(name).weight, prefix + name.removeprefix("text_model.")
+            up, down = torch.randn(len(weight), 2) / 10, torch.randn(2, *weight.shape[1:]) / 10
+            weight += (up @ down.flatten(1)).view_as(weight) / 2
+            roles = {"lora_up.weight": up, "lora_down.weight": down, "alpha": torch.tensor(1.0)}
+            tensors |= {f"{stem.replace('.', '_')}.{role}": value for role, value in roles.items()}
+    save_file(tensors, tmp_path / "a.safetensors")
+    resize(tmp_path / "a.safetensors", Output(out, rank=2, reader="diffusers"))
+    theirs.load_lora_weights(out.parent, weight_name=out.name)
+    inputs = torch.randn(1, 4, 8, 8), 500, torch.randn(1, 5, 32)
+    assert error(model(*inputs).sample, expected[0](*inputs).sample) < 1e-4
+    assert error(encoder(TOKENS).last_hidden_state, expected[1](TOKENS).last_hidden_state) < 1e-4
+
+
 def checkout(variable):
     if not os.environ.get(variable):
         pytest.skip(f"{variable} names no checkout")
@@ -136,8 +163,11 @@ def checkout(variable):
 @pytest.fixture
 def comfy(monkeypatch):
     monkeypatch.syspath_prepend(checkout("COMFYUI_DIR"))
-    for name in ("torchsde", "torchvision", "torchaudio"):  # imported on the way, and not used for a LoRA
-        if importlib.util.find_spec(name) is None:
+    clip()  # transformers must look for torchvision before it is mocked
+    for name in ("torchsde", "torchvision", "torchvision.ops", "torchaudio"):  # on the way, and not used for a LoRA
+        try:
+            importlib.import_module(name)
+        except ImportError:
             monkeypatch.setitem(sys.modules, name, MagicMock())
     importlib.import_module("comfy.cli_args").args.cpu = True
     importlib.import_module("comfy.lora")
@@ -148,7 +178,7 @@ def patched_by_comfy(comfy, path, key_map, shapes):
     """The change of each of ComfyUI's weights. Every tensor of the file must find a place."""
     tensors = load_file(path)
     patches = comfy.lora.load_lora(tensors, key_map)
-    assert 2 * len(patches) == len(tensors)
+    assert len(patches) == sum(1 if ".diff" in key else 0.5 for key in tensors)
     changes = {key: torch.zeros(shape) for key, shape in shapes.items()}
     for target, patch in patches.items():
         key, offset, function = (*target, None)[:3] if isinstance(target, tuple) else (target, None, None)
@@ -184,6 +214,31 @@ def test_comfyui_flux_and_clip(comfy, tmp_path, out):
     expected |= text
     for key, found in patched_by_comfy(comfy, out, key_map, {k: v.shape for k, v in expected.items()}).items():
         assert error(found, expected[key]) < 1e-4
+
+
+def test_comfyui_takes_all_of_an_extraction(comfy, tmp_path, out):
+    base, tuned, changes = flux_pipeline(), flux_pipeline(), {}
+    for part in ("transformer", "text_encoder"):
+        for key, weight in getattr(tuned, part).state_dict().items():
+            if "embeddings" not in key:
+                changes[part, key] = (torch.randn(len(weight), 1) * torch.randn(weight[0].numel())).view_as(weight) / 50
+                weight += changes[part, key]
+        getattr(base, part).save_pretrained(tmp_path / "base" / part)
+        getattr(tuned, part).save_pretrained(tmp_path / "tuned" / part)
+    assert not extract(tmp_path / "base", tmp_path / "tuned", Output(out, rank=4)).skipped
+
+    config, parts = {"depth": 2, "depth_single_blocks": 2, "hidden_size": 128}, {}
+    names = comfy.utils.flux_to_diffusers(config, "diffusion_model.")
+    for (part, key), change in changes.items():
+        clip_name = "clip_l.transformer.text_model." + key.removeprefix("text_model.")
+        target = names[key] if part == "transformer" else clip_name
+        name, offset, function = (*target, None)[:3] if isinstance(target, tuple) else (target, None, None)
+        parts.setdefault(name, {})[offset or ()] = (function or torch.clone)(change)
+    expected = {name: torch.cat([rows[offset] for offset in sorted(rows)]) for name, rows in parts.items()}
+    key_map = comfy.lora.model_lora_keys_unet(comfy_model(comfy.model_base.Flux, config, expected), {})
+    comfy.lora.model_lora_keys_clip(types.SimpleNamespace(state_dict=lambda: expected), key_map)
+    for key, found in patched_by_comfy(comfy, out, key_map, {k: v.shape for k, v in expected.items()}).items():
+        assert error(found, expected[key]) < 1e-3, key
 
 
 def test_comfyui_unet(comfy, tmp_path, out):

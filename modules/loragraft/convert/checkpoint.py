@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
@@ -16,9 +17,9 @@ from loragraft.adapters.architectures.table import Architecture, flatten
 from loragraft.convert.file_model import NamedShape, class_name_for, denoiser_name
 from loragraft.deltas import Component
 from loragraft.files.gguf import GGUFFile
-from loragraft.files.header import TensorInfo, read_header, refusal
+from loragraft.files.header import TensorInfo, parse_json, read_header, refusal
 from loragraft.files.tensors import TensorReader
-from loragraft.host import DENOISERS
+from loragraft.host import DENOISERS, is_text_encoder
 
 FOLDERS = (*DENOISERS, "text_encoder", "text_encoder_2", "text_encoder_3", "text_encoder_4")
 """The components of a pipeline that an adapter can change."""
@@ -72,17 +73,20 @@ class Checkpoint:
         self.path = Path(path).expanduser()
         self.metadata: dict[str, str] = {}
         self.unknown: list[str] = []
+        self._denoiser_class = ""
         parts = self._parts()
         if not any(parts.values()):
             raise refusal(self.path, "it has no .safetensors file of a denoiser")
-        architecture = _architecture(next((parts[name] for name in (_DENOISER, *DENOISERS) if name in parts), {}))
+        architecture = self._architecture(parts)
         is_flux = architecture is not None and architecture.name == "FLUX.1"
         names = {_DENOISER: denoiser_name(architecture), _T5: "text_encoder_2" if is_flux else "text_encoder_3"}
         self.components: dict[str, Component] = {}
         for part, tensors in parts.items():
             name = names.get(part, part) or ("transformer" if len(parts) > 1 else "")
             layers = {layer.name: layer for layer in self._layers(name, tensors)}
-            self.components[name] = Component(name, class_name_for(name, list(layers), architecture), {}, layers)
+            stated = "" if is_text_encoder(name) else self._denoiser_class
+            class_name = stated or class_name_for(name, list(layers), architecture)
+            self.components[name] = Component(name, class_name, {}, layers)
 
     def _parts(self) -> dict[str, dict[str, StoredTensor]]:
         path = self.path
@@ -100,6 +104,16 @@ class Checkpoint:
         others = (_OTHER_ENCODER.match(key) for key in tensors if not key.startswith(tuple(_PREFIXES)))
         self.unknown = sorted({match[0] for match in others if match})
         return parts
+
+    def _architecture(self, parts: Mapping[str, Mapping[str, StoredTensor]]) -> Architecture | None:
+        """A folder's configuration tells better than the layers' names do."""
+        part = next((name for name in (_DENOISER, *DENOISERS) if name in parts), "")
+        config = self.path / ("" if part == _DENOISER else part) / "config.json"
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            self._denoiser_class = str(parse_json(config.read_bytes())["_class_name"])
+        shapes = ((flatten(key.removesuffix(".weight")), each.entry.shape) for key, each in parts.get(part, {}).items())
+        recognised = recognise(shapes, self._denoiser_class)
+        return None if recognised is None else recognised[0]
 
     def _tensors(self, files: Sequence[Path]) -> dict[str, StoredTensor]:
         tensors: dict[str, StoredTensor] = {}
@@ -154,9 +168,3 @@ def _read(tensors: Sequence[StoredTensor]) -> Iterator[Tensor]:
     for file, run in groupby(tensors, key=lambda tensor: tensor.file):
         for values in file.read_each([[tensor.entry] for tensor in run]):
             yield from values.values()
-
-
-def _architecture(tensors: Mapping[str, StoredTensor]) -> Architecture | None:
-    layers = ((flatten(key.removesuffix(".weight")), tensor.entry.shape) for key, tensor in tensors.items())
-    recognised = recognise(layers)
-    return None if recognised is None else recognised[0]

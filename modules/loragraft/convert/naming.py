@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ from loragraft.layers.discovery import LayerSite
 
 CHECKED = (
     *("Stable Diffusion UNet", "SD3", "FLUX.1", "FLUX.2", "Chroma", "Qwen-Image", "Z-Image", "Lumina 2", "Wan"),
-    *("HunyuanVideo", "AuraFlow", "PixArt", "Mochi", "LTX-Video", "MiniMax H3", "DDPM"),
+    *("HunyuanVideo", "AuraFlow", "PixArt", "LTX-Video", "MiniMax H3", "DDPM"),
 )
 """The architectures whose tables, read either way, give the very names that diffusers and ComfyUI have."""
 _UPSAMPLER = re.compile(r"output_blocks\.(\d+)\.1\.conv")
@@ -83,7 +83,7 @@ def in_original_naming(component: Component, sites: Iterable[Site]) -> list[Outp
     """As ComfyUI's classes have them."""
     if _loaded_by(component) == "comfyui":
         return [OutputLayer.whole(site) for site in sites]
-    taken = {flatten(name) for name in component.sites}
+    index = LayerIndex(component)
 
     def names(architecture: Architecture, name: str) -> Iterator[str]:
         paths = diffusers_paths(architecture, name)
@@ -91,7 +91,7 @@ def in_original_naming(component: Component, sites: Iterable[Site]) -> list[Outp
             yield name  # it is an original name, and the table may not know a better one
             return
         for path in paths:
-            yield next((each.path for each in original_paths(architecture, path) if _exists(each.path, taken)), path)
+            yield next((each.path for each in original_paths(architecture, path) if _exists(each.path, index)), path)
 
     return _renamed(component, sites, names)
 
@@ -172,13 +172,18 @@ def original_paths(architecture: Architecture, path: str) -> list[Original]:
     return [option for _, option in sorted(options, key=lambda option: option[0], reverse=True)]
 
 
-def _exists(path: str, taken: Collection[str]) -> bool:
-    """A UNet's table lists every place where a sampler may stand. It is its level's last block, after any attention."""
+def _exists(path: str, index: LayerIndex) -> bool:
+    """Tables list more names than any one model has."""
+    # A UNet's sampler is its level's last block, after any attention.
     if down := _DOWNSAMPLER.fullmatch(path):
         return int(down[1]) % 3 == 0
     if up := _UPSAMPLER.fullmatch(path):
         attention = f"up_blocks_{int(up[1]) // 3}_attentions_", f"output_blocks_{up[1]}_1_transformer_"
-        return not any(name.startswith(attention) for name in taken)
+        return not any(name.startswith(attention) for name in index.flat_names)
+    try:
+        index.find(path)
+    except Misfit:  # it would fuse layers of different widths
+        return False
     return True
 
 
