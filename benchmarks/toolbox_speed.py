@@ -8,11 +8,13 @@ it is timed on `--peer-sets` of those, and scaled. Weights are random; a change'
 
 import argparse
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
+import psutil
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
@@ -21,6 +23,7 @@ from benchmarks.kohya import Kohya
 from loragraft.convert.conversion import Output
 from loragraft.convert.extract import extract
 from loragraft.convert.merge import resize
+from loragraft.hosting.ram import return_freed_memory
 
 FLUX_SETS, SOURCE_RANK, RANK = 19, 128, 32
 STREAM = {"attn.qkv": (3, 1), "attn.proj": (1, 1), "mlp.0": (4, 1), "mlp.2": (1, 4), "mod.lin": (6, 1)}
@@ -61,10 +64,21 @@ def write_checkpoints(folder: Path, sets: int, width: int, device: str) -> tuple
     return paths
 
 
-def seconds(work: Callable[[], object]) -> float:
+def measured(work: Callable[[], object]) -> tuple[float, int]:
+    """Its seconds, and by how many bytes the process's resident memory rose at the most."""
+    return_freed_memory()
+    process, done = psutil.Process(), threading.Event()
+    sizes = [process.memory_info().rss]
+
+    def watch() -> None:
+        while not done.wait(0.02):
+            sizes.append(process.memory_info().rss)
+
+    threading.Thread(target=watch, daemon=True).start()
     started = time.perf_counter()
     work()
-    return time.perf_counter() - started
+    done.set()
+    return time.perf_counter() - started, max(sizes) - sizes[0]
 
 
 def main(ready: Callable[[], object] = lambda: None) -> None:
@@ -95,10 +109,9 @@ def main(ready: Callable[[], object] = lambda: None) -> None:
         torch.linalg.svd(torch.randn(512, 512, device=device))
         ready()
         for label, (sets, work) in runs.items():
-            taken = seconds(work)
-            print(
-                f"{label:<20}{taken:7.2f} s for {sets:2} sets, {taken * FLUX_SETS / sets:7.1f} s for FLUX.1", flush=True
-            )
+            taken, peak = measured(work)
+            times = f"{taken:6.2f} s for {sets:2} sets, {taken * FLUX_SETS / sets:6.1f} s for FLUX.1"
+            print(f"{label:<18}{times}; {peak / 1e6:5.0f} MB of RAM for {out.stat().st_size / 1e6:.0f} MB", flush=True)
 
 
 if __name__ == "__main__":

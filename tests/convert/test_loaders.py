@@ -163,14 +163,12 @@ def checkout(variable):
 @pytest.fixture
 def comfy(monkeypatch):
     monkeypatch.syspath_prepend(checkout("COMFYUI_DIR"))
-    clip()  # transformers must look for torchvision before it is mocked
-    for name in ("torchsde", "torchvision", "torchvision.ops", "torchaudio"):  # on the way, and not used for a LoRA
-        try:
-            importlib.import_module(name)
-        except ImportError:
-            monkeypatch.setitem(sys.modules, name, MagicMock())
-    importlib.import_module("comfy.cli_args").args.cpu = True
-    importlib.import_module("comfy.lora")
+    clip()  # transformers looks for torchvision, and must not find a mock
+    with monkeypatch.context() as mocks:  # imported on the way, and not used for a LoRA
+        for name in ("torchsde", "torchvision", "torchvision.ops", "torchaudio"):
+            mocks.setitem(sys.modules, name, MagicMock())
+        importlib.import_module("comfy.cli_args").args.cpu = True
+        importlib.import_module("comfy.lora")
     return sys.modules["comfy"]
 
 

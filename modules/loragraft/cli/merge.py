@@ -10,7 +10,9 @@ from loragraft.cli import conversion
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     conversion.stack_arguments(parser)
-    conversion.arguments(parser, "whatever reads all of the adapters", conversion.FOR_WEIGHTS)
+    conversion.arguments(
+        parser, "the adapters' own keys if they are of one dialect, else as export", conversion.FOR_WEIGHTS
+    )
 
 
 def run(args: argparse.Namespace) -> int:

@@ -12,7 +12,7 @@ from loragraft.cli import conversion
 def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("adapter", metavar="ADAPTER", help="a file or a PEFT folder")
     parser.add_argument("--component", metavar="NAME", help="takes the denoiser's keys, such as transformer_2")
-    conversion.arguments(parser, "whatever reads ADAPTER", conversion.FOR_WEIGHTS)
+    conversion.arguments(parser, "ADAPTER's own keys", conversion.FOR_WEIGHTS)
 
 
 def run(args: argparse.Namespace) -> int:
