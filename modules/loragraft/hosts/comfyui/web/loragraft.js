@@ -4,6 +4,7 @@ import { app } from "../../scripts/app.js";
 
 const KEY = "loragraft";
 const SECTIONS = ["applied", "notes", "run"];
+const [LEAST_WIDTH, LEAST_HEIGHT, MOST_HEIGHT, MARGINS] = [340, 72, 240, 24];
 const boxes = new WeakMap();
 
 function addBox(node) {
@@ -12,14 +13,26 @@ function addBox(node) {
   element.readOnly = true;
   element.placeholder = "The report appears here after a run.";
   element.style.opacity = "0.85";
-  const widget = node.addDOMWidget("report", "loragraft-report", element, { serialize: false, getMinHeight: () => 72 });
-  widget.serialize = false;
-  boxes.set(node, { element, sections: {}, output: null });
+  const box = { node, element, height: LEAST_HEIGHT, sections: {}, output: null };
+  const options = { serialize: false, getMinHeight: () => box.height };
+  node.addDOMWidget("report", "loragraft-report", element, options).serialize = false;
+  boxes.set(node, box);
+  makeRoom(node, LEAST_WIDTH);
+}
+
+function makeRoom(node, width) {
+  node.setSize([Math.max(node.size[0], width), Math.max(node.size[1], node.computeSize()[1])]);
+  node.setDirtyCanvas(true, true);
 }
 
 function show(box, sections) {
   box.sections = sections;
   box.element.value = SECTIONS.flatMap((name) => sections[name] ?? []).join("\n");
+  // Warnings come last, and would be out of sight.
+  if (box.element.scrollHeight > box.element.clientHeight) {
+    box.height = Math.min(box.element.scrollHeight + MARGINS, MOST_HEIGHT);
+    makeRoom(box.node, 0);
+  }
 }
 
 // An id such as "12:3" is node 3 in the subgraph of node 12.
