@@ -1,5 +1,7 @@
 """The commands that write a LoRA, on the built-in model."""
 
+import re
+
 import pytest
 from safetensors.torch import load_file
 
@@ -39,6 +41,7 @@ def test_resize_and_merge_need_no_model_and_say_the_size(out, capsys):
         == 0
     )
     assert "Least kept: 90." in capsys.readouterr().out and out.stat().st_size < demo.LORA.stat().st_size
+    assert main(["inspect", str(out)]) == 0 and re.search(r"ranks +\d+ to \d+ \(", capsys.readouterr().out)
 
 
 def test_extract_refines_on_its_base(tmp_path, out, capsys):
@@ -78,6 +81,7 @@ def test_restore_calibrates_and_brings_pictures_nearer(out, capsys, monkeypatch)
         (["resize", str(demo.LORA)], "give --rank"),
         (["resize", str(demo.LORA), "--keep", "95"], "such as 0.95"),
         (["resize", str(demo.LORA), "--rank", "2", "--refine"], "--refine needs --model"),
+        (["resize", str(demo.LORA), "--rank", "2", "--refine", "--model", "flux.gguf"], "needs --components"),
         (["merge", str(demo.LORA), "--steps", "2"], "go with --refine"),
         (["extract", "--base", "./missing", "--tuned", ".", "--rank", "2"], "no such file"),
         (["restore", "--model", "./quantized"], "--reference"),

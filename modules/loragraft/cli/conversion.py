@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from loragraft import Settings, Use, adapters
-from loragraft.cli import calibrate, models, output
+from loragraft.cli import calibrate, models, output, single_file
 from loragraft.errors import printable
 from loragraft.host import DiffusersHost
 from loragraft.settings import READERS
@@ -95,6 +95,8 @@ def run_with_model(
 ) -> int:
     from loragraft.graft import ShellGraft
 
+    if args.refine and args.model and single_file.is_single_file(args.model) and not args.components:
+        raise ValueError(f"--refine draws pictures, so {args.model!r} needs --components")
     triggers = [word for entry in request for word in adapters.describe(entry.path).trigger_words]
     prompts = calibrate.chosen_prompts(args) if args.refine else []
     if args.prompts is None:

@@ -18,6 +18,7 @@ from loragraft.host import EXPERTS, has_two_experts
 
 FORMAT_VERSION = 1
 _REASONS_SHOWN = 12
+_RANKS_SHOWN = 6
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
@@ -58,7 +59,7 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
         "base model": (f"probably {facts['base_model']}" if facts["base_model"] else "unknown") + declared,
         "triggers": ", ".join(facts["trigger_words"]),
         "families": _modules(facts["families"]),
-        "ranks": _modules(facts["ranks"]),
+        "ranks": _ranks(facts["ranks"]),
         "components": _modules(facts["components"]),
         "keys": ", ".join(facts["dialects"]),
         "stored as": ", ".join(facts["dtypes"]),
@@ -73,6 +74,13 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
 
 def _modules(counts: Mapping[Any, int]) -> str:
     return ", ".join(f"{name} ({count} module{'s' * (count != 1)})" for name, count in counts.items())
+
+
+def _ranks(counts: Mapping[int, int]) -> str:
+    """A file that was resized to a share has a rank for nearly every layer."""
+    return _modules(
+        counts if len(counts) <= _RANKS_SHOWN else {f"{min(counts)} to {max(counts)}": sum(counts.values())}
+    )
 
 
 def _hosted(layers: list[dict[str, Any]]) -> str:

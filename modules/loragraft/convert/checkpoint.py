@@ -38,7 +38,7 @@ _PREFIXES = {
 _OTHER_ENCODER = re.compile(r"cond_stage_model\.\w+|conditioner\.embedders\.\d+|text_encoders\.\w+(?=\.transformer)")
 _FP8_SCALES = ("scale_weight", "weight_scale")
 _NO_WEIGHT = re.compile(r"(scaled_fp8|\.(bias|scale_weight|weight_scale|scale_input|input_scale|comfy_quant))$")
-_TABLE = re.compile(r"(embed_tokens|(token|position)_embedding|shared|relative_attention_bias)$")
+_TABLE = re.compile(r"(embed_tokens|(token|position|word)_embeddings?|shared|relative_attention_bias)$")
 
 
 @dataclass(frozen=True, eq=False)
