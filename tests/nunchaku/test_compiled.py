@@ -5,6 +5,7 @@ import importlib.util
 import pytest
 import torch
 from diffusers import FluxTransformer2DModel
+from torch.nn.functional import scaled_dot_product_attention
 
 from tests.nunchaku import compiled, flavours
 from tests.nunchaku.recordings import error
@@ -124,18 +125,21 @@ def test_v1_and_v2_of_one_file_share_a_fingerprint(v1, checkpoint):
     assert attach(v1, checkpoint).calibrator.fingerprint == fingerprint
 
 
-def test_v1_under_ip_adapters_wrapper(v1, plain, checkpoint, tmp_path):
-    """The wrapper has no weights here, so it is put on only while adapters are changed."""
+def test_v1_under_ip_adapters_wrapper(v1, plain, checkpoint, tmp_path, monkeypatch):
+    """Its image has a scale of 0, so that the float model needs none."""
     from nunchaku.models.ip_adapter.utils import IPA_TransformerBlocks
 
-    subject, blocks = Subject(v1, plain, checkpoint), v1.transformer_blocks
+    subject = Subject(v1, plain, checkpoint)
     subject.check({compiled.write_adapter(tmp_path / "a.safetensors", "lora", 8): 1})
-    v1.transformer_blocks = torch.nn.ModuleList([IPA_TransformerBlocks(transformer=v1, device=v1.device)])
-    try:
-        subject.graft.apply({})
-    finally:
-        v1.transformer_blocks = blocks
-    assert error(run(v1), subject.bare) < subject.noise
+    wrapper = IPA_TransformerBlocks(
+        transformer=v1, ip_adapter_scale=0, return_hidden_states_first=False, device=v1.device
+    )
+    projection = torch.nn.Linear(8, 128 * compiled.HEADS).to(compiled.DEVICE, compiled.DTYPE)
+    wrapper.ip_k_projs = wrapper.ip_v_projs = torch.nn.ModuleList([projection] * compiled.WHOLE[0])
+    wrapper.set_ip_hidden_states([compiled.noise(1, 4, 8)])
+    monkeypatch.setattr(v1, "transformer_blocks", torch.nn.ModuleList([wrapper]))
+    subject.check({compiled.write_adapter(tmp_path / "b.safetensors", "dora", 8): 1})
+    subject.check_removal()
 
 
 def test_v1_under_its_own_offload(plain, checkpoint, tmp_path):
@@ -143,3 +147,19 @@ def test_v1_under_its_own_offload(plain, checkpoint, tmp_path):
     with subject.graft.calibrating():
         subject.check({compiled.write_adapter(tmp_path / "a.safetensors", "dora", 8): 1})
     subject.check_removal()
+
+
+def test_v1_with_unpacked_attention(v1, plain, checkpoint, tmp_path):
+    """A caller's own attention takes the path through the blocks that the default, FlashAttention, takes."""
+
+    def attend(qkv):
+        return scaled_dot_product_attention(*qkv.permute(2, 0, 3, 1, 4)).transpose(1, 2).contiguous()
+
+    v1.set_attention_impl("custom", attend)
+    try:
+        subject = Subject(v1, plain, checkpoint, data_dir=tmp_path)
+        with subject.graft.calibrating():
+            subject.check({compiled.write_adapter(tmp_path / "a.safetensors", "dora", 8): 1})
+        subject.check_removal()
+    finally:
+        v1.set_attention_impl("nunchaku-fp16")
