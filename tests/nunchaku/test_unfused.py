@@ -92,7 +92,8 @@ def test_an_unfused_mlp_is_about_as_accurate_as_the_fused_one():
     assert error(fc2(hidden), exact) > 3 * fused
 
 
-def test_an_unsigned_layers_input_can_be_negated(tmp_path):
+@pytest.mark.parametrize("mode", ["auto", "exact"])
+def test_an_unsigned_layers_input_can_be_negated(tmp_path, mode):
     mlp, x = noisy_mlp(), noise(1, 64, 256).bfloat16()
     fc1, fc2 = mlp.net[0].proj, mlp.net[2]
     hidden = torch.nn.functional.gelu(fc1(x), approximate="tanh").float()
@@ -100,5 +101,5 @@ def test_an_unsigned_layers_input_can_be_negated(tmp_path):
     exact = (hidden * gains) @ build.dense_weight(fc2).T + build.dense_bias(fc2)
     tensors = {"lycoris_ff_net_2.weight": gains - 1, "lycoris_ff_net_2.on_input": torch.tensor(1)}
     model = holding(ff=mlp)
-    attach(model, route="branch").apply({write(tmp_path / "a.safetensors", tensors): 1})
+    attach(model, mode=mode, rank=16).apply({write(tmp_path / "a.safetensors", tensors): 1})
     assert error(mlp(x), exact) < 0.15

@@ -22,7 +22,7 @@ from loragraft.layers.nunchaku.flux_v1_fold import FluxV1FoldRoute
 from loragraft.layers.nunchaku.flux_v1_replay import FluxV1Replay
 from loragraft.layers.nunchaku.gains import rescaled_tensors
 from loragraft.layers.nunchaku.packed_tensors import FACTORS
-from loragraft.layers.nunchaku.stack_factors import MAX_RANK, StackFactors, fold_cost
+from loragraft.layers.nunchaku.stack_factors import MAX_RANK, StackFactors, fold_cost, negates_inputs
 from loragraft.routes.base import Route
 from loragraft.routes.layer import Layer, Location, Part
 
@@ -94,6 +94,8 @@ class FluxV1Layer(CppLayer):
     def cost(self, terms: Sequence[Term]) -> float | None:
         """None for gains without the file. Compressing them then asks for the weight, whose error has the remedy."""
         if not self.has_file and any(isinstance(term, Relative) for term in terms):
+            return None
+        if negates_inputs(terms) and self._is_unsigned(self.base_tensors()):
             return None
         return fold_cost(self.size, terms, self.free_ranks)
 

@@ -9,7 +9,7 @@ from loragraft.deltas import Term
 from loragraft.layers.nunchaku import packing
 from loragraft.layers.nunchaku.base_tensors import BaseTensors, fold_record
 from loragraft.layers.nunchaku.gains import rescaled_tensors
-from loragraft.layers.nunchaku.stack_factors import MAX_RANK, StackFactors, fold_cost
+from loragraft.layers.nunchaku.stack_factors import MAX_RANK, StackFactors, fold_cost, negates_inputs
 from loragraft.routes.base import Mount, Route
 from loragraft.routes.stack import Stack
 
@@ -26,6 +26,8 @@ class FoldRoute(Route):
         return MAX_RANK - layer.base_rank
 
     def cost(self, layer: Any, terms: Sequence[Term]) -> float | None:
+        if layer.unsigned and negates_inputs(terms):
+            return None
         return fold_cost(layer.size, terms, self.max_rank(layer))
 
     def build(self, layer: Any, stack: Stack) -> Mount:

@@ -24,7 +24,10 @@ def rescaled_tensors(layer: Layer, base: PackedTensors, factors: StackFactors, u
     columns = factors.gain("right", device)
     if columns is not None:
         if unsigned and bool((columns < 0).any()):
-            raise AdapterError(f"{layer.key} has unsigned inputs, and at this strength some would be negated")
+            raise AdapterError(
+                f"{layer.key} has unsigned inputs, and at this strength a fold would negate some; use a strength "
+                'from 0 to 1, or route="branch" on any model but FLUX v1'
+            )
         tensors |= _with_column_gains(base, columns, layer.dtype)
     change = factors.bias(device)
     if tensors and unsigned:

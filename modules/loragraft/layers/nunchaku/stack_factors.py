@@ -29,6 +29,16 @@ def fold_cost(size: tuple[int, int], terms: Sequence[Term], free_ranks: int) -> 
     return 4 * sum(term.flops for term in low_rank) / (size[0] * size[1])
 
 
+def negates_inputs(terms: Sequence[Term]) -> bool:
+    """Whether a column's gain is negative at strength 1. A layer with unsigned inputs can't fold that."""
+    changes = [
+        term.right.values.float() * (term.right.scale * term.scale)
+        for term in terms
+        if isinstance(term, Relative) and isinstance(term.right, Diagonal) and not term.right.values.is_meta
+    ]
+    return bool(changes) and bool((torch.stack(changes).sum(0) < -1).any())
+
+
 def _are_gains(terms: Sequence[Term]) -> bool:
     """Whether W plus these terms is W with its rows, or its columns, rescaled. A mix of both sides is neither."""
     gains = [term for term in terms if isinstance(term, Relative) and term.is_gain]
