@@ -153,7 +153,7 @@ def compare(kohya: Kohya, subject: Subject, source: Path, ranks: list[int], fold
         return float((subject.with_adapter(out) - target).norm() / (target - subject.bare).norm())
 
     for rank in ranks:
-        # SD.Next's spelling keeps every layer apart, as kohya is shown them, and holds norms and biases.
+        # SD.Next's spelling keeps every layer apart, as kohya is shown them.
         output = Output(out, rank, overwrite=True, dtype=torch.float16)
         output = replace(output, reader="sdnext" if subject.model is not subject.denoiser else None)
         errors = []

@@ -84,13 +84,17 @@ def test_a_text_encoder_is_extracted_and_what_did_not_change_is_not(model, tmp_p
     assert error(encoder(TOKENS).last_hidden_state, tuned(TOKENS).last_hidden_state) < 1e-4
 
 
-@pytest.mark.parametrize(("reader", "left_out"), [("diffusers", {"norm"}), ("kohya", {"norm", "bias", "outside"})])
+@pytest.mark.parametrize(
+    ("reader", "left_out"), [("diffusers", {"norm"}), ("kohya", {"norm", "bias", "outside"}), ("sdnext", {"bias"})]
+)
 def test_what_a_reader_cannot_take_is_named(reader, left_out, model, tmp_path, out):
     base = saved(model.state_dict(), tmp_path / "base.safetensors")
     tuned = saved(fine_tuned(model).state_dict(), tmp_path / "tuned.safetensors")
     report = extract(base, tuned, Output(out, rank=3, reader=reader))
     assert {word for word in ("norm", "bias", "outside") for each in report.skipped if word in each.reason} == left_out
-    assert "not in the file" in report.warnings[0] and not any(".diff" in key for key in load_file(out))
+    assert "not in the file" in report.warnings[0]
+    differences = {key.rpartition(".")[2] for key in load_file(out) if ".diff" in key}
+    assert differences == ({"diff"} if reader == "sdnext" else set())
 
 
 @pytest.mark.parametrize("storage", ["Q8_0", "float8_e4m3fn"])

@@ -147,6 +147,9 @@ class Converter:
         for change in changes:
             name, refusal = full_name(change.layer), file.reader.refusal(change.layer)
             sources = ", ".join(sorted(source.name for source in change.sources))
+            if change.bias is not None and refusal is None and file.reader.bias_refusal is not None:
+                file.skipped.append((f"{name}.bias", f"{file.reader.bias_refusal} ({sources})"))
+                change.bias = None
             if not change.terms and change.bias is None:
                 self._advance()
             elif refusal is not None:
@@ -156,9 +159,6 @@ class Converter:
                 file.differences.append(self._difference(change))
                 self._advance()
             else:
-                if change.bias is not None and not file.reader.reads_biases:
-                    file.skipped.append((f"{name}.bias", f"a bias, which this reader can't change ({sources})"))
-                    change.bias = None
                 yield change
             del change  # or a dense one would stay alive while the next is made
 

@@ -30,12 +30,13 @@ class LoraReader(ABC):
     """What a conversion must know of the program that will load its file. The defaults are kohya's and ComfyUI's way.
 
     ops: the kinds of layer that it can change. With "parameter", it takes a norm's change whole.
+    bias_refusal: why a change of bias can't be in the file, if it can't.
     needs_all_biases: if one layer of a component has a change of bias, all must.
     renames: its layers' names come from the architectures' tables.
     """
 
     ops: Collection[str] = OPS
-    reads_biases = True
+    bias_refusal: str | None = None
     needs_all_biases = False
     factor_roles = ("lora_down.weight", "lora_up.weight")
     writes_alpha = True
@@ -139,6 +140,7 @@ class SDNextReader(LoraReader):
     """
 
     DENOISERS = re.compile("UNet2DCondition|SD3Transformer|FluxTransformer")
+    bias_refusal = "a bias, whose change SD.Next's own loader would add to the weight"  # when it fuses, as by default
     ops = (*OPS, "parameter")
 
     def __init__(self, components: Components) -> None:
@@ -156,18 +158,16 @@ class SDNextReader(LoraReader):
             return "a loose parameter, which SD.Next can't change"
         return super().refusal(layer)
 
-    def differences(
-        self, component: Component, name: str, values: Tensor | None, bias: Tensor | None
-    ) -> dict[str, Tensor]:
-        """It takes a norm's bias only beside its weight."""
-        if values is None and bias is not None:
-            values = torch.zeros_like(bias)
-        return super().differences(component, name, values, bias)
-
     def caveats(self, components: Collection[Component], has_biases: bool, is_wider: bool) -> Iterator[str]:
         others = {lora_keys.prefix_of(each) for each in components} - {"transformer", "unet", *self._prefixes}
         if others:
             yield f"SD.Next may ignore its part for {', '.join(sorted(others))}"
+
+
+class NewerSDNextReader(CommonReaders):
+    """Its loaders for other models, and diffusers' within it, which all read the common spelling."""
+
+    bias_refusal = SDNextReader.bias_refusal
 
 
 class KohyaReader(LoraReader):
@@ -176,7 +176,7 @@ class KohyaReader(LoraReader):
     They use the original code's names, except on SD 1.5 and 2.
     """
 
-    reads_biases = False
+    bias_refusal = "a bias, which kohya can't change"
     _IN_BLOCK = re.compile(r"block|layers_\d|refiner_\d")
 
     def __init__(self, components: Components) -> None:
@@ -260,9 +260,9 @@ def reader_for(name: str | None, components: Components) -> LoraReader:
         return CommonReaders()
     if name not in READERS:
         raise ValueError(f"reader must be None or one of {', '.join(READERS)}, not {name!r}")
-    if name == "sdnext":  # other models go to its newer loaders, or to diffusers', which all read the common spelling
+    if name == "sdnext":
         is_older = any(SDNextReader.DENOISERS.search(component.class_name) for component in components.values())
-        return SDNextReader(components) if is_older else CommonReaders()
+        return SDNextReader(components) if is_older else NewerSDNextReader()
     if name == "kohya":
         return KohyaReader(components)
     return ComfyUIReader() if name == "comfyui" else DiffusersReader()
