@@ -31,6 +31,13 @@ def test_norms_biases_and_wider_inputs_change_as_under_the_built_in_loader(comfy
 
 
 @pytest.mark.parametrize("format", ["float", "fp8"])
+def test_the_node_warns_where_comfyui_rounds_a_norms_change(comfy, format):
+    loader = ours(flux(format), "norms.safetensors")
+    shown = comfy.run(probe("Keep", value=sample(loader))).shown(loader)
+    assert ("1 patched layers, such as norms, are in fp8" in shown) == (format == "fp8")
+
+
+@pytest.mark.parametrize("format", ["float", "fp8"])
 def test_a_file_named_twice_adds_up(comfy, format):
     model = flux(format)
     base, once, twice = comfy.values(

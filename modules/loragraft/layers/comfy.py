@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from loragraft.deltas import Term
-from loragraft.kernels.codes import FP8_EXPONENTS
 from loragraft.kernels.route import Fused
 from loragraft.layers.comfy_weights import (
     ComfyCastDecoder,
@@ -22,6 +21,7 @@ from loragraft.layers.comfy_weights import (
     ComfyGGUFReader,
     device_dtype,
     gguf_type,
+    has_fp8_weight,
 )
 from loragraft.layers.plain import STOCK
 from loragraft.layers.subclasses import class_names, plain_tensors
@@ -90,7 +90,7 @@ class ComfyCastLayer(ComfyFloatLayer):
     @classmethod
     def holds(cls, module: Any) -> bool:
         # Releases before November 2025 kept a scale beside it, which `ScaledLayer` reads.
-        return device_dtype(module, "weight") in FP8_EXPONENTS and getattr(module, "scale_weight", None) is None
+        return has_fp8_weight(module) and getattr(module, "scale_weight", None) is None
 
     @property
     def routes(self) -> Sequence[Route]:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loragraft.kernels.codes import GGUF_FORMATS, CodeReader, StoredWeight, fp8_weight
+from loragraft.kernels.codes import FP8_EXPONENTS, GGUF_FORMATS, CodeReader, StoredWeight, fp8_weight
 from loragraft.routes.in_place import DecodedWeight, WeightDecoder
 
 Use = Callable[[StoredWeight, Tensor | None], Tensor]
@@ -20,6 +20,10 @@ Use = Callable[[StoredWeight, Tensor | None], Tensor]
 def device_dtype(module: Any, name: str) -> torch.dtype:
     """Dynamic VRAM leaves a tensor in the file's dtype, and converts it on its way to the device."""
     return vars(module).get(f"{name}_comfy_model_dtype") or getattr(module, name).dtype
+
+
+def has_fp8_weight(module: Any) -> bool:
+    return device_dtype(module, "weight") in FP8_EXPONENTS
 
 
 def gguf_type(tensor: Tensor) -> str | None:

@@ -15,6 +15,7 @@ from loragraft.hosts.comfyui.chain import AdapterChain, Link
 from loragraft.hosts.comfyui.host import component_paths
 from loragraft.hosts.comfyui.patches import ROUTE
 from loragraft.hosts.comfyui.session import ComfySession
+from loragraft.layers.comfy_weights import has_fp8_weight
 from loragraft.report import Report
 
 
@@ -64,6 +65,7 @@ def load(model: Any, clip: Any, links: Sequence[Link], node_id: str, warnings: S
             prepared = put_chain(loaded.model, side.chain)
             loaded.applied += status.applied(prepared, side.chain, node_id)
             warnings += _unscheduled(prepared.report(), side.chain, node_id)
+        warnings += _rounded(side, node_id)
     loaded.notes += status.warn(warnings)
     return loaded
 
@@ -93,3 +95,13 @@ def _unscheduled(report: Report, chain: AdapterChain, node_id: str) -> list[str]
     fixed = Counter(row.adapter for row in report.layers if row.route == ROUTE and row.adapter in scheduled)
     said = "{!r}: {} layers, such as norms, keep the schedule's highest strength throughout"
     return [said.format(Path(label).name, count) for label, count in fixed.items()]
+
+
+def _rounded(side: _Side, node_id: str) -> list[str]:
+    """A model that is cast to fp8 has its norms in fp8 too, and ComfyUI rounds a weight after patching it."""
+    labels = {link.label for link in side.chain.links if link.node_id == node_id}
+    patched, _ = ComfySession.of(side.patcher).split(side.patcher, side.chain)
+    in_fp8 = [plan for plan in patched if has_fp8_weight(plan.layer.module)]
+    rounded = Counter(label for plan in in_fp8 for label in labels & {each.adapter for each in plan.stack})
+    said = "{!r}: {} patched layers, such as norms, are in fp8, so ComfyUI rounds their change"
+    return [said.format(Path(label).name, count) for label, count in rounded.items()]
