@@ -2,7 +2,7 @@
 // this asks it, and draws the answers.
 window.loragraft = (() => {
   const POLL_MS = 1000;
-  const PROMPTS = '#txt2img_prompt, #img2img_prompt, #control_prompt, #video_prompt';
+  const SCREENS = ['txt2img', 'img2img', 'control', 'video'];
 
   const drawn = new WeakMap();
   let reportKey;
@@ -17,7 +17,7 @@ window.loragraft = (() => {
     const response = await window.authFetch(`${window.api}/loragraft/${route}`, { method });
     if (!response) throw new Error('The WebUI does not answer.');
     const answer = await response.json();
-    if (!response.ok) throw new Error(answer.detail || response.statusText);
+    if (!response.ok) throw new Error(answer.detail || response.statusText, { cause: response.status });
     return answer;
   }
 
@@ -35,17 +35,25 @@ window.loragraft = (() => {
   }
 
   // Below the prompts, not in one: Modern gives each a box of fixed height, and moves them all as it starts.
-  function messageBox(prompt) {
-    const id = `${prompt.id}_messages`;
+  // While it shows other settings in their place, below the Generate button. Null if the screen is not open.
+  function messageAnchor(screen) {
+    const [prompt, generate] = [find(`#${screen}_prompt`), find(`#${screen}_generate_group`)];
+    if (prompt?.offsetParent) return prompt.closest('.split.main-prompt, [id$="_toprow"]') ?? prompt;
+    return generate?.offsetParent ? generate.closest('.panel') : null;
+  }
+
+  function messageBox(screen, anchor) {
+    const id = `${screen}_prompt_messages`;
     const box = find(`#${id}`) ?? views().el('div', { id, class: 'lg-messages', role: 'status' });
-    const prompts = prompt.closest('.split.main-prompt, [id$="_toprow"]') ?? prompt;
-    if (prompts.nextElementSibling !== box) prompts.after(box);
+    if (anchor.nextElementSibling !== box) anchor.after(box);
     return box;
   }
 
   async function refreshPrompts() {
-    const summary = await call('summary');
-    for (const prompt of findAll(PROMPTS)) draw(messageBox(prompt), views().messages(summary, openTab));
+    const screen = SCREENS.find(messageAnchor);
+    if (!screen) return;
+    const box = messageBox(screen, messageAnchor(screen));
+    draw(box, views().messages(await call('summary'), openTab));
   }
 
   async function inspect(name) {
@@ -53,7 +61,11 @@ window.loragraft = (() => {
     inspection.name = name;
     const asked = ++inspection.asked;
     draw(find('#lg-inspection'), [views().hint('Reading the file, once any generation has ended…')]);
-    const view = await call(`inspect?name=${encodeURIComponent(name)}`).then(views().report, views().error);
+    const view = await call(`inspect?name=${encodeURIComponent(name)}`).then(views().report, (error) => {
+      // No setting mends a file that is gone, and the WebUI logs every refusal as an error.
+      if (error.cause === 404 && asked === inspection.asked) inspection.name = null;
+      return views().error(error);
+    });
     if (asked === inspection.asked) draw(find('#lg-inspection'), view);
   }
 
@@ -79,7 +91,7 @@ window.loragraft = (() => {
   async function poll() {
     try {
       if (!document.hidden && find('#lg-model')?.offsetParent) await refreshTab();
-      if (!document.hidden && findAll(PROMPTS).some((prompt) => prompt.offsetParent)) await refreshPrompts();
+      if (!document.hidden) await refreshPrompts();
     } catch (error) {
       draw(find('#lg-model'), [views().hint(`No status: ${error.message}`)]);
     }

@@ -30,6 +30,17 @@ def test_status(webui):
     assert quantized["component"] == "transformer" and quantized["count"] >= 34
 
 
+def test_the_status_asks_for_a_new_inspection_only_after_a_change(spoiled):
+    def number():
+        return spoiled.get("loragraft/status")["inspection"]
+
+    first = number()
+    spoiled.picture("<lora:gold:1>")
+    assert number() == first
+    spoiled.reload()
+    assert number() != first
+
+
 def test_report(webui):
     webui.picture("<lora:gold:0.5><lora:glow:1>", settings={"loragraft_mode": "svd", "loragraft_rank": 16})
     report = webui.get("loragraft/report")

@@ -94,6 +94,10 @@ def test_failures_and_warnings_are_shown_whole_by_the_prompt(webui, page):
     page.shows(page.messages, "78 keys are not used")
     page.shows(page.messages, "tick 'LoRA native apply to text encoder'")
     expect(page.messages.locator(".lg-note")).to_have_count(2)
+    if page.modern:  # it shows other settings in the prompt's place
+        page.raw.get_by_role("button", name="Sampler").first.click()
+        page.shows(page.messages, "tick 'LoRA native apply to text encoder'")
+        page.raw.get_by_role("button", name="Prompts").first.click()
 
 
 @pytest.mark.parametrize(
@@ -167,33 +171,6 @@ def test_inspecting_reads_afresh_and_follows_the_settings(webui, page):
     page.choose("file", "torn")
     page.shows("#lg-inspection", re.compile("✕.*torn.safetensors"))
     fresh.unlink()
-
-
-def test_a_strangers_long_names_stay_text_and_wrap(webui, page):
-    long = "a_very_long_name_" * 8
-    files = [webui.loras / f"{name}.safetensors" for name in (HOSTILE, long)]
-    for file in files:
-        shutil.copy(webui.loras / "stray.safetensors", file)
-    page.generate(f"cat face <lora:{long}:0.5><lora:gold:1>")
-    page.shows(page.messages, long)
-    page.open_tab()
-    page.find("#lg-report summary").click()
-    expect(page.find("#lg-report li").first).to_contain_text(HOSTILE)
-    page.find("#loragraft_file_refresh").click()
-    page.choose("file", "onerror")
-    expect(page.find("#lg-inspection .lg-table")).to_contain_text(f"{HOSTILE}◐ partial")
-    try:
-        for width in (820, 390):
-            page.raw.set_viewport_size({"width": width, "height": 1000})
-            page.shows("#lg-report > div > p", "◐ partial")
-            page.shows("#lg-report", "keys are not used")
-            page.shows("#lg-report .lg-table", "✓ exact")
-            page.shows("#loragraft_page", "Delete calibration")
-    finally:
-        page.raw.set_viewport_size({"width": 1400, "height": 1000})
-        for file in files:
-            file.unlink()
-    assert page.find("img[src=x]").count() == 0
 
 
 def test_calibrating_from_the_tab(spoiled, page):
@@ -348,10 +325,11 @@ def test_extracting_a_fine_tune_gives_its_picture(spoiled, page):
     for name in {key.removeprefix("transformer.").partition(".lora_")[0] for key in gold}:
         up, down = (gold[f"transformer.{name}.lora_{side}.weight"].float() for side in "BA")
         weights[f"{name}.weight"] = weights[f"{name}.weight"] + 0.5 * up @ down
-    weights |= {key: value * 1.3 for key, value in weights.items() if key.endswith(("norm_q.weight", "to_v.bias"))}
+    weights |= {key: value * 1.3 for key, value in weights.items() if key.endswith("norm_q.weight")}
     tuned = shutil.copytree(demo.MODEL, webui.data / "models" / "Diffusers" / "tiny-flux-tuned")
     save_file(weights, tuned / "transformer" / "diffusion_pytorch_model.safetensors")
     (webui.data / "models" / "UNET").mkdir(exist_ok=True)
+    weights["proj_out.bias"] = weights["proj_out.bias"] + 1  # SD.Next's own loader would add this to the weight
     save_file(weights, webui.data / "models" / "UNET" / "gilt.safetensors")
 
     page.open_tab()
@@ -361,12 +339,40 @@ def test_extracting_a_fine_tune_gives_its_picture(spoiled, page):
     page.choose("base", "tiny-flux")
     page.choose("tuned", "UNET/gilt")
     page.press("extract", "extract", re.compile(r"Saved found.safetensors \(.*B, .*\) from UNET/gilt less"))
-    expect(page.find('[data-job="extract"] .lg-note')).to_have_count(0)
+    page.shows('[data-job="extract"]', re.compile("⚠ 1 change.*not in the file.*proj_out.bias"))
 
     webui.reload(sd_model_checkpoint="Diffusers/tiny-flux-tuned", sdnq_quantize_weights=[])
     target = webui.picture()
     webui.reload(**CONFIG)
     assert webui.picture("<lora:found:1>").distance(target) < 0.5 * webui.base.distance(target)
-    if webui.real:  # its own loader, norms and biases included
+    if webui.real:  # its own loader, norms included
         webui.reload(sdnq_quantize_weights=[])
         assert webui.picture("<lora:found:1>").distance(target) < 0.05
+
+
+def test_a_strangers_long_names_stay_text_and_wrap(webui, page):
+    """Last, since Modern keeps its narrow layout once it has had it."""
+    long = "a_very_long_name_" * 8
+    files = [webui.loras / f"{name}.safetensors" for name in (HOSTILE, long)]
+    for file in files:
+        shutil.copy(webui.loras / "stray.safetensors", file)
+    page.generate(f"cat face <lora:{long}:0.5><lora:gold:1>")
+    page.shows(page.messages, long)
+    page.open_tab()
+    page.find("#lg-report summary").click()
+    expect(page.find("#lg-report li").first).to_contain_text(HOSTILE)
+    page.find("#loragraft_file_refresh").click()
+    page.choose("file", "onerror")
+    expect(page.find("#lg-inspection .lg-table")).to_contain_text(f"{HOSTILE}◐ partial")
+    try:
+        for width in (820, 390):
+            page.raw.set_viewport_size({"width": width, "height": 1000})
+            page.shows("#lg-report > div > p", "◐ partial")
+            page.shows("#lg-report", "keys are not used")
+            page.shows("#lg-report .lg-table", "✓ exact")
+            page.shows("#loragraft_page", "Delete calibration")
+    finally:
+        page.raw.set_viewport_size({"width": 1400, "height": 1000})
+        for file in files:
+            file.unlink()
+    assert page.find("img[src=x]").count() == 0

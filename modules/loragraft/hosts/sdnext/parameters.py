@@ -95,7 +95,7 @@ def _complete_first_release(fields: dict[str, Any], compressed: bool, session: S
     if MODE in fields:
         fields[KEEP.field] = 0.0 if compressed else KEEP.default  # it compressed however little that kept
         fields[ACCELERATE.field] = False
-    tags = [match[1].split(":") for match in TAG.finditer(str(fields.get("Prompt") or ""))]
+    tags = [match["fields"].split(":") for match in TAG.finditer(str(fields.get("Prompt") or ""))]
     if compressed and fields.get(MODE) == "auto" and not _compresses_as_it_did(fields, tags, session):
         notices.post(
             "The pasted image was made by loragraft 0.1.0, whose auto mode compressed layers that now stay exact. "

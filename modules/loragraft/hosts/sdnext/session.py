@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -26,6 +27,9 @@ if TYPE_CHECKING:
 IGNORED_COMPONENTS = ("controlnet", "adapter", "image_encoder", "safety_checker", "vae")
 """Components that the WebUI adds, swaps and drops between images, and never adapts."""
 
+_numbers: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
+_counter = itertools.count()
+
 
 def pipeline() -> Any:
     """None if nothing is loaded. Merely reading `shared.sd_model` would load the checkpoint."""
@@ -35,10 +39,13 @@ def pipeline() -> Any:
 
 @dataclass(frozen=True)
 class LoadedModel:
-    """Which model a result was made with. It keeps none alive, and one that is loaded again is another."""
+    """Which model a result was made with. It keeps none alive, and one that is loaded again is another.
+
+    number: its denoiser's, which no other gets.
+    """
 
     name: str
-    denoiser: weakref.ref[nn.Module]
+    number: int
 
     @property
     def is_loaded(self) -> bool:
@@ -53,7 +60,11 @@ def loaded_model() -> LoadedModel | None:
         return None
     checkpoint = getattr(sd_models.model_data.sd_model, "sd_checkpoint_info", None)
     name = shared.opts.sd_model_checkpoint if checkpoint is None else checkpoint.name
-    return LoadedModel(name, weakref.ref(components[denoisers_among(components)[0]]))
+    return LoadedModel(name, _number_of(components[denoisers_among(components)[0]]))
+
+
+def _number_of(denoiser: nn.Module) -> int:
+    return _numbers.setdefault(denoiser, next(_counter))
 
 
 @contextmanager
@@ -109,7 +120,8 @@ class Session:
         model, loaded = self._model, loaded_model()
         if model is None or loaded is None:
             return None
-        return model if model.roots.get(model.denoisers[0]) is loaded.denoiser() else None
+        denoiser = model.roots.get(model.denoisers[0])
+        return model if denoiser is not None and _number_of(denoiser) == loaded.number else None
 
     def require_model(self) -> Model:
         model = self.model
