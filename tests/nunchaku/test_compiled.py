@@ -137,7 +137,7 @@ def test_v1_under_ip_adapters_wrapper(v1, plain, checkpoint, tmp_path, monkeypat
     projection = torch.nn.Linear(8, 128 * compiled.HEADS).to(compiled.DEVICE, compiled.DTYPE)
     wrapper.ip_k_projs = wrapper.ip_v_projs = torch.nn.ModuleList([projection] * compiled.WHOLE[0])
     wrapper.set_ip_hidden_states([compiled.noise(1, 4, 8)])
-    monkeypatch.setattr(v1, "transformer_blocks", torch.nn.ModuleList([wrapper]))
+    monkeypatch.setitem(v1._modules, "transformer_blocks", torch.nn.ModuleList([wrapper]))
     subject.check({compiled.write_adapter(tmp_path / "b.safetensors", "dora", 8): 1})
     subject.check_removal()
 
