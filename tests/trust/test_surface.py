@@ -21,6 +21,7 @@ SIGNATURES = {
     "keep=0.95, accelerate=False)",
     loragraft.Use: "(strength=1.0, text_encoder=None, blocks=None, component=None, max_rank=None)",
     Graft.apply: "(self, request)",
+    Graft.using: "(self, request)",
     Graft.inspect: "(self, path, use=1.0)",
     Graft.calibrating: "(self)",
     Graft.export: "(self, path, overwrite=False, *, rank=None, progress=None, reader=None)",
@@ -37,9 +38,9 @@ CONVERSION = "--out --overwrite --rank --keep --for --save-dtype --calibration -
 CONVERSION += f"--size --seed {MODEL}"
 FLAGS = {
     "demo": "--out",
-    "generate": "--lora-dir --out --seed --steps --width --height --guidance "
+    "generate": "--lora-dir --out --seed --steps --width --height --guidance --negative --true-cfg --count --grid "
     f"--mode --route --rank --calibration --keep --accelerate {MODEL}",
-    "inspect": "--model --json",
+    "inspect": "--model --components --json",
     "calibrate": f"--prompts --count --steps --size --seed --calibration --add --merge {MODEL}",
     **dict.fromkeys(("export", "resize", "merge"), f"--component {CONVERSION}"),
     "extract": f"--base --tuned {CONVERSION}",
@@ -48,7 +49,7 @@ FLAGS = {
 
 
 def test_names():
-    assert loragraft.__all__ == ["AdapterError", "Settings", "Use", "attach"]
+    assert loragraft.__all__ == ["AdapterError", "Graft", "Report", "Settings", "Use", "attach"]
     assert Graft.settings.fset is not None
     report = Report()
     assert (report.layers, report.skipped, report.adapters, report.warnings) == ([], [], [], [])
