@@ -30,6 +30,7 @@ CONFIG = {
     "sdnq_dequantize_compile": False,
     "diffusers_offload_mode": "none",
     "cuda_dtype": "FP32",
+    "samples_format": "png",  # the API answers in this format, and JPEG magnifies a pixel's rounding
     "offline_mode": True,
     "te_shared_te": False,
     "keep_incomplete": False,  # or a failed generation returns an earlier one's image
@@ -101,6 +102,7 @@ class WebUI:
         command += ["--server-name", "127.0.0.1", "--port", str(port), "--log", self.data / "sdnext.log"]
         quiet = {"GRADIO_ANALYTICS_ENABLED": "False", "HF_HUB_OFFLINE": "1", "COLUMNS": "2000", "PYTHONUTF8": "1"}
         quiet["PROBE_ROOT"] = str(ROOT)
+        quiet |= {"NVIDIA_TF32_OVERRIDE": "0", "TRITON_F32_DEFAULT": "ieee"}  # pictures are compared at full float32
         with (self.data / "output.log").open("w") as output:
             self.process = subprocess.Popen(
                 command, cwd=self.folder, env=os.environ | quiet, stdout=output, stderr=subprocess.STDOUT
