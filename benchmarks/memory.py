@@ -41,8 +41,6 @@ STEP_COLUMNS = ("Bare, ms", "LoRA 32", "PEFT 32")
 FULL_COLUMNS = ("Free", "Capture", "LoRA 128", "Warned", "Bit-equal")
 FULL_SPARE_BYTES = 700_000_000
 """What a full card has beyond the bare model's peak: half of the rank-128 LoRA."""
-CAPTURE_STEPS = 6
-"""A GPU's capture reads each layer once in so many steps."""
 BALANCED_SHARE = 0.7
 """Of the blocks, those that stay on the GPU, as with SD.Next's default on a card of 8 GB."""
 
@@ -162,7 +160,7 @@ def peaks(work: Workload, mode: str) -> Iterator[str]:
     expected, outputs = work.without_offload, []
     steps = 2 if mode.startswith("streamed") else 1  # prefetching starts with the second
 
-    def run(model: Model, steps: int = steps) -> None:
+    def run(model: Model) -> None:
         outputs.append([work.step(model) for _ in range(steps)][-1])
 
     before = allocated()
@@ -171,7 +169,7 @@ def peaks(work: Workload, mode: str) -> Iterator[str]:
     model = work.offloaded(mode)
     bare = peak_of(partial(run, model))
     graft = loragraft.attach(model, loragraft.Settings(data_dir=tempfile.mkdtemp(dir=work.folder)))
-    capture = peak_of(partial(run, model, CAPTURE_STEPS))
+    capture = peak_of(partial(run, model))  # its first step reads every layer
     graft.settings = loragraft.Settings(capture=False)
     at_rest = allocated()
     graft.apply(work.request("lora", 128))
@@ -200,7 +198,7 @@ def full(work: Workload, mode: str) -> Iterator[str]:
     torch.cuda.set_per_process_memory_fraction(cap / total)
     try:
         graft = loragraft.attach(model, loragraft.Settings(data_dir=tempfile.mkdtemp(dir=work.folder)))
-        capture = peak_of(lambda: [work.step(model) for _ in range(CAPTURE_STEPS)])
+        capture = peak_of(partial(work.step, model))
         graft.settings = loragraft.Settings(capture=False)
         report = graft.apply(work.request("lora", 128))
         lora = peak_of(lambda: outputs.extend(work.step(model) for _ in range(2)))

@@ -90,7 +90,9 @@ def test_on_a_full_gpu_a_request_runs_from_ram_or_fails_whole(tmp_path, monkeypa
     tensors = {f"{n}.{key}": torch.rand(shape) / 100 for n in range(DEPTH) for key, shape in shapes.items()}
     save_file(tensors, path := tmp_path / "a.safetensors")
     x, graft = torch.randn(4, width).cuda(), loragraft.attach(model, loragraft.Settings(capture=False))
+    torch.cuda.reset_peak_memory_stats()
     base = model(x)
+    decoding = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
 
     with only_free(0):
         ballast = []
@@ -116,7 +118,7 @@ def test_on_a_full_gpu_a_request_runs_from_ram_or_fails_whole(tmp_path, monkeypa
     torch.cuda.reset_peak_memory_stats()
     assert not loragraft.attach(model, graft.settings).apply({path: 1.0}).warnings
     assert all(torch.equal(model(x), each) and not torch.equal(each, base) for each in from_ram)
-    assert torch.cuda.max_memory_allocated() - before <= factors + 2.1 * dense
+    assert torch.cuda.max_memory_allocated() - before <= decoding + factors + dense
 
     def needs_the_factors_room(*_):
         torch.empty(factors // 2, dtype=torch.uint8, device="cuda")
