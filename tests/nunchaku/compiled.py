@@ -137,10 +137,12 @@ def _family(family, number, rows, columns):
             "a2.weight": noise(number, columns) * unit,
         }
         return first | {"b1.weight": noise(rows, number, size=number**-0.5), "b2.weight": noise(number, columns) * unit}
-    assert family == "oft"
-    blocks = noise(rows // 32, 32, 32, size=0.2)
-    blocks[number:] = 0
-    return {"oft_blocks": blocks}
+    if family == "diff":
+        change = noise(rows, number, size=number**-0.5) @ noise(number, columns, size=2 * unit)
+        return {"diff": change, "diff_b": noise(rows, size=0.5)}
+    blocks = noise({"oft": 1, "boft": 2}[family], rows // 32, 32, 32, size=0.2)
+    blocks[:, number:] = 0
+    return {"oft_blocks": blocks.squeeze(0)}
 
 
 def write_adapter(path, family, number, only="", blocks=None):

@@ -14,7 +14,9 @@ from tests.nunchaku.support import attach
 pytestmark = pytest.mark.skipif(
     not (torch.cuda.is_available() and importlib.util.find_spec("nunchaku")), reason="needs a GPU and nunchaku"
 )
-FAMILIES = [("lora", 20), ("dora", 8), ("thin lokr", 8), ("loha", 4), ("ia3", 0), ("glora", 8), ("oft", 4)]
+FAMILIES = {"lora": 20, "dora": 8, "thin lokr": 8, "loha": 4, "ia3": 0, "glora": 8, "oft": 4, "boft": 4, "diff": 8}
+# On q, k, v and the modulation, input gains would be compressed. A diff of every layer would take 3 GB.
+ONLY = {"ia3": "net.", "diff": "ff.net."}
 
 
 @torch.no_grad()
@@ -86,10 +88,9 @@ def test_v1_takes_a_lora_on_one_layer_of_an_mlp(v1, plain, checkpoint, tmp_path,
 
 def test_v1_switches_through_every_family(v1, plain, checkpoint, tmp_path):
     subject, paths = Subject(v1, plain, checkpoint), []
-    for family, number in FAMILIES:
+    for family, number in FAMILIES.items():
         print(family, end=": ")
-        only = "net." if family == "ia3" else ""  # on q, k, v and the modulation, input gains would be compressed
-        paths.append(compiled.write_adapter(tmp_path / f"{family}.safetensors", family, number, only))
+        paths.append(compiled.write_adapter(tmp_path / f"{family}.safetensors", family, number, ONLY.get(family, "")))
         assert all(row.retained > 0.99 for row in subject.check({paths[-1]: 1}).layers)
     for request in ({paths[0]: 0.7}, {paths[0]: -1}, {paths[0]: 0.5, paths[1]: 0.8}):
         subject.check(request)
