@@ -25,6 +25,7 @@ from tests.comfyui.harness import ComfyUI, Node, built_in, encode, flux, ours, p
 
 WEIGHTS = runpy.run_path(str(harness.HERE / "models" / "weights.py"))
 RANK = 32
+calibrated: set[str] = set()
 
 
 def write_lora(path: Path, norms: dict[str, tuple[Sequence[int], float]], seed: int) -> str:
@@ -89,21 +90,22 @@ def speed(comfy: ComfyUI, formats: Sequence[str], steps: int = 20, rounds: int =
     print("| Format | LoRAs | Step, ms: bare | built-in | loragraft | Run, ms: built-in | loragraft |", flush=True)
     for format in formats:
         model = Node("RandomFlux", format=format)
-        bare, _ = measure(model, 8)
-        status = settings(probe("Disturb", model=model, action="nothing"))
-        if format != "float" and "stored" not in comfy.run(probe("Messages", after=status)).shown(status):
-            measure(chain(model, ours, 1), 52)  # the checkpoint's calibration, which is made once
+        bare, _ = measure(model, steps)
+        if format != "float" and format not in calibrated:
+            measure(settings(model), 52)  # the checkpoint's calibration, which is made once
+            calibrated.add(format)
         for count in (1, 4) if format == "Q4_K" else (1,):
             results: dict[Callable[..., Node], list[tuple[float, float]]] = {built_in: [], ours: []}
-            for loader, found in results.items():
-                measure(chain(model, loader, count), 1)  # reads the files, and compiles the kernels
-                found += [measure(chain(model, loader, count), steps) for _ in range(rounds)]
+            for _ in range(rounds):
+                for loader, found in results.items():
+                    measure(chain(model, loader, count), 1)  # reads the files, and compiles the kernels
+                    found.append(measure(chain(model, loader, count), steps))
             medians = [statistics.median(each[kind] for each in found) for kind in (0, 1) for found in results.values()]
             print(
                 f"| {format} | {count} | " + " | ".join(f"{each:.1f}" for each in (bare, *medians)) + " |", flush=True
             )
         if format in ("fp8", "Q4_K"):
-            accelerated, _ = measure(settings(model, accelerate=True), 8)
+            accelerated, _ = measure(settings(model, accelerate=True), steps)
             print(f"| {format} | none, `accelerate` | {bare:.1f} | | {accelerated:.1f} | | |", flush=True)
 
 

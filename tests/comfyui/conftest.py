@@ -35,7 +35,7 @@ def write_adapters(folder):
     first, words = on_layers(), lora("lora_te1_text_model_encoder_layers_0_mlp_fc1", 256, 128, 0.5)
     norm = {"diffusion_model.single_blocks.0.norm.query_norm.diff": torch.randn(64, generator=generator)}
     bias = {"diffusion_model.img_in.diff_b": torch.randn(256, generator=generator) / 10}
-    wide = lora("diffusion_model.img_in", 256, 128) | {
+    wide = lora("diffusion_model.img_in", 256, 128, 0.15) | {
         "diffusion_model.img_in.reshape_weight": torch.tensor([256, 128])
     }
     files = {
