@@ -22,6 +22,8 @@ import loragraft
 from benchmarks.speed_models import Bench
 
 CASES = (("loha", 32), ("lokr", 8))
+FORWARDS = 32
+"""Enough that the layers that read one token get a weighting too."""
 
 
 def request_seconds(model: torch.nn.Module, path: Path, settings: loragraft.Settings) -> tuple[float, float]:
@@ -42,7 +44,8 @@ def request_seconds(model: torch.nn.Module, path: Path, settings: loragraft.Sett
 def calibrate(model: torch.nn.Module, inputs: dict, settings: loragraft.Settings) -> None:
     graft = loragraft.attach(model, settings)
     with graft.calibrating(), torch.no_grad():
-        model(**inputs)
+        for _ in range(FORWARDS):
+            model(**inputs)
     graft.detach()
 
 
@@ -57,7 +60,7 @@ def main() -> None:
     print("|---" * 7 + "|")
     with tempfile.TemporaryDirectory() as folder:
         compressing = loragraft.Settings(mode="svd", rank=8 if args.tiny else 256, capture=False, data_dir=folder)
-        calibrate(model, bench.flux_inputs(768, 256), compressing)
+        calibrate(model, bench.flux_inputs(256, 64), compressing)
         for family, size in CASES:
             path = bench.write_adapter(Path(folder) / f"{family}.safetensors", model, family, size)
             exact, _ = request_seconds(model, path, loragraft.Settings(capture=False, data_dir=folder))
