@@ -18,6 +18,7 @@ import torch
 from torch import nn
 
 from loragraft import AdapterError
+from tests.comfyui.test_layers import FAMILIES
 from tests.nunchaku import build, flavours, flux_v1, real_classes
 from tests.nunchaku.support import noise
 from tests.support import oracles
@@ -149,8 +150,10 @@ def write(case, family):
     return oracle.path.name, merged
 
 
-@pytest.mark.parametrize("family", ["locon", "lokr", "loha", "dora", "oft", "ia3"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_the_model_changes_as_its_float_model_does_and_returns_bit_for_bit(nodes, case, family):
+    if (case.name, family) == ("z_image", "boft"):
+        pytest.skip("lycoris-lora writes no BOFT for its 1,152 rows of QKV")
     name, merged = write(case, family)
     bare = case.sample(case.patcher)
     with torch.inference_mode():
