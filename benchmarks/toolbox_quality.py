@@ -4,8 +4,8 @@
 
 `gold` is resized, and `glow` is merged into the built-in model and extracted again. `sst2` is DistilBERT's published
 fine-tune. Other names are files and folders of benchmarks.ddpm_training's. An error is the norm of (output − the
-fine-tune's), over that of (the fine-tune's − the base's): of pictures on the built-in model, of the last hidden state
-on DistilBERT, and of predicted noise on DDPM. All files are float16.
+fine-tune's), over that of (the fine-tune's − the base's): of whole pictures, or of DistilBERT's last hidden state. All
+files are float16.
 
 kohya gets the lowest rank at which its tensors are no smaller than ours, and for extraction the better of its default
 clamping and none.
@@ -79,9 +79,8 @@ def built_in(folder: Path) -> Subject:
 
 def pretrained(folder: Path) -> Subject:
     unet = ddpm.load()
-    inputs = ddpm.noisy_inputs(ddpm.draw(unet, 4), 12)
     calibrate = partial(ddpm.draw, unet, 3, CALIBRATION_SEED)
-    return Subject(unet, unet, calibrate, lambda: unet(*inputs).sample, folder)
+    return Subject(unet, unet, calibrate, partial(ddpm.draw, unet, 4), folder)
 
 
 def distilbert(folder: Path) -> Subject:

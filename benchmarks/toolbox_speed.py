@@ -2,15 +2,17 @@
 
     python -m benchmarks.toolbox_speed PATH/TO/sd-scripts
 
-FLUX.1 has 19 times one double and two single blocks. kohya works a layer at a time and takes minutes for them all, so
-it is timed on `--peer-sets` of those, and scaled. Weights are random; a change's singular values fall as 1/√n.
+FLUX.1 has 19 sets of one double and two single blocks. We resize all, and extract from a few, with the time scaled.
+kohya works a layer at a time and takes minutes for them all, so it is timed on one layer of each shape, times that
+shape's count. Weights are random; a change's singular values fall as 1/√n.
 """
 
 import argparse
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -30,8 +32,10 @@ STREAM = {"attn.qkv": (3, 1), "attn.proj": (1, 1), "mlp.0": (4, 1), "mlp.2": (1,
 DOUBLE = {f"{side}_{leaf}": shape for side in ("img", "txt") for leaf, shape in STREAM.items()}
 SINGLE = {"linear1": (7, 1), "linear2": (1, 5), "modulation.lin": (3, 1)}
 
+Layer = tuple[str, int, int]
 
-def layers(sets: int, width: int) -> Iterator[tuple[str, int, int]]:
+
+def layers(sets: int, width: int) -> Iterator[Layer]:
     for stack, count, leaves in (("double_blocks", sets, DOUBLE), ("single_blocks", 2 * sets, SINGLE)):
         for block in range(count):
             yield from ((f"{stack}.{block}.{leaf}", a * width, b * width) for leaf, (a, b) in leaves.items())
@@ -42,9 +46,9 @@ def factors(rows: int, cols: int, rank: int, device: str) -> tuple[Tensor, Tenso
     return torch.randn(rows, rank, device=device) * strengths / 30, torch.randn(rank, cols, device=device) / 100
 
 
-def write_lora(path: Path, sets: int, width: int, device: str) -> Path:
+def write_lora(path: Path, chosen: Iterable[Layer], device: str) -> Path:
     tensors = {}
-    for name, rows, cols in layers(sets, width):
+    for name, rows, cols in chosen:
         up, down = factors(rows, cols, SOURCE_RANK, device)
         roles = {"lora_up.weight": up, "lora_down.weight": down, "alpha": torch.tensor(SOURCE_RANK)}
         tensors |= {f"lora_unet_{name.replace('.', '_')}.{role}": each.half().cpu() for role, each in roles.items()}
@@ -52,13 +56,13 @@ def write_lora(path: Path, sets: int, width: int, device: str) -> Path:
     return path
 
 
-def write_checkpoints(folder: Path, sets: int, width: int, device: str) -> tuple[Path, Path]:
+def write_checkpoints(path: Path, chosen: Iterable[Layer], device: str) -> tuple[Path, Path]:
     base, tuned = {}, {}
-    for name, rows, cols in layers(sets, width):
+    for name, rows, cols in chosen:
         weight = torch.randn(rows, cols, device=device) / 50
         base[f"{name}.weight"] = weight.bfloat16().cpu()
-        tuned[f"{name}.weight"] = weight.addmm_(*factors(rows, cols, width, device)).bfloat16().cpu()
-    paths = folder / f"base-{sets}.safetensors", folder / f"tuned-{sets}.safetensors"
+        tuned[f"{name}.weight"] = weight.addmm_(*factors(rows, cols, min(rows, cols), device)).bfloat16().cpu()
+    paths = path.with_suffix(".base.safetensors"), path.with_suffix(".tuned.safetensors")
     save_file(base, paths[0])
     save_file(tuned, paths[1])
     return paths
@@ -85,33 +89,42 @@ def main(ready: Callable[[], object] = lambda: None) -> None:
     """`ready` is called between writing the inputs and timing."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("kohya", type=Path, help="a checkout of kohya-ss/sd-scripts")
-    parser.add_argument("--peer-sets", type=int, default=1)
-    parser.add_argument("--extract-sets", type=int, default=4, help="ours; each takes 2.5 GB of disk")
+    parser.add_argument("--extract-sets", type=int, default=3, help="each takes 2.5 GB of disk")
     parser.add_argument("--width", type=int, default=3072)
     parser.add_argument("--device", default="cuda")
     args = parser.parse_args()
-    kohya, size, device = Kohya(args.kohya), (args.width, args.device), torch.device(args.device)
+    kohya, device, sets = Kohya(args.kohya), torch.device(args.device), args.extract_sets
+    flux = list(layers(FLUX_SETS, args.width))
+    counts = Counter(layer[1:] for layer in flux)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         out = folder / "out.safetensors"
-        small, whole = (write_lora(folder / f"{sets}.safetensors", sets, *size) for sets in (args.peer_sets, FLUX_SETS))
-        few, many = (write_checkpoints(folder, sets, *size) for sets in (args.peer_sets, args.extract_sets))
+        lora = write_lora(folder / "lora.safetensors", flux, args.device)
+        pair = write_checkpoints(folder / "sets", layers(sets, args.width), args.device)
+        samples = []
+        for layer in {layer[1:]: layer for layer in flux}.values():
+            path = folder / f"{len(samples)}.safetensors"
+            files = write_lora(path, [layer], args.device), write_checkpoints(path, [layer], args.device)
+            samples.append((counts[layer[1:]], *files))
+
+        def ours(label: str, scale: float, work: Callable[[], object]) -> None:
+            seconds, peak = measured(work)
+            sizes = f"{peak / 1e6:.0f} MB of RAM for an output of {out.stat().st_size / 1e6:.0f} MB"
+            print(f"{label:<18}{seconds * scale:7.1f} s; {sizes}", flush=True)
+
         by_rank, by_share = Output(out, RANK, overwrite=True), Output(out, keep=0.8, overwrite=True)
-        runs = {
-            "resize": (FLUX_SETS, partial(resize, whole, by_rank, device=device)),
-            "extract": (args.extract_sets, partial(extract, *many, by_rank, device=device)),
-            "kohya's resize": (args.peer_sets, partial(kohya.resize, small, out, RANK, args.device)),
-            "kohya's extract": (args.peer_sets, partial(kohya.extract, *few, out, RANK, args.device)),
-            "resize, keep 0.8": (FLUX_SETS, partial(resize, whole, by_share, device=device)),
-            "extract, keep 0.8": (args.peer_sets, partial(extract, *few, by_share, device=device)),
-        }
-        resize(small, by_rank, device=device)  # both sides find the GPU's libraries loaded
+        extract(*samples[0][2], by_rank, device=device)  # both sides find the GPU's libraries loaded
         torch.linalg.svd(torch.randn(512, 512, device=device))
         ready()
-        for label, (sets, work) in runs.items():
-            taken, peak = measured(work)
-            times = f"{taken:6.2f} s for {sets:2} sets, {taken * FLUX_SETS / sets:6.1f} s for FLUX.1"
-            print(f"{label:<18}{times}; {peak / 1e6:5.0f} MB of RAM for {out.stat().st_size / 1e6:.0f} MB", flush=True)
+        ours("resize", 1, partial(resize, lora, by_rank, device=device))
+        ours("extract", FLUX_SETS / sets, partial(extract, *pair, by_rank, device=device))
+        peers = {
+            "kohya's extract": [(n, partial(kohya.extract, *two, out, RANK, args.device)) for n, _, two in samples],
+            "kohya's resize": [(n, partial(kohya.resize, one, out, RANK, args.device)) for n, one, _ in samples],
+        }
+        for label, works in peers.items():
+            print(f"{label:<18}{sum(count * measured(work)[0] for count, work in works):7.1f} s", flush=True)
+        ours("resize, keep 0.8", 1, partial(resize, lora, by_share, device=device))
 
 
 if __name__ == "__main__":
