@@ -56,8 +56,7 @@ def weight(rank: int = 0, *kinds: TermKind, hadamard: int = 32, **codes: Any) ->
 
 def vector(**codes: Any) -> None:
     own, factor, gains = stored(**codes), half(SIZE, 32), torch.empty(SIZE)
-    thin = (factor, factor, gains, half(SIZE), factor, factor, gains, None)
-    launch.vector_product(half(1, SIZE), *own[:6], own.levels, own.exponent, *thin)
+    launch.vector_product(half(1, SIZE), *own, gains, half(SIZE), factor, factor, gains, None)
 
 
 def product() -> None:
@@ -92,7 +91,7 @@ CASES: dict[str, Callable[[], None]] = {
     "LoHa 64": partial(weight, 0, TermKind.HADAMARD, hadamard=64),
     "LoKr": partial(weight, 0, TermKind.KRONECKER),
     "every kind of term": partial(weight, 32, *TermKind),
-    "one vector": vector,
+    "one vector": partial(vector, svd=32, rotation=256),
     "one vector, Q6_K": partial(vector, format="Q6_K"),
     "quantized matmul": product,
     "LoKr beside it": mix,

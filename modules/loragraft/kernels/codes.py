@@ -22,7 +22,7 @@ SDNQ packs them, and need groups of a multiple of 8 columns.
 FLOATS = "floats"
 """A format: as INTEGERS, but a code is a finite float with `exponent` bits, and a sign unless there are `zeros`."""
 LEVELS = "levels"
-"""A format: 4-bit indices into 16 `levels`, each times a scale. A byte's high bits come first."""
+"""A format: 4-bit indices into 16 float32 `levels`, each times a scale. A byte's high bits come first."""
 GGUF_FORMATS = ("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "IQ4_XS")
 """Formats whose `codes` are GGUF's blocks as bytes, with the scales inside."""
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from loragraft.kernels import codes as formats
 from loragraft.kernels.gguf_blocks import SHORT_RUNS, load_blocks
-from loragraft.kernels.tiles import load_block, spread
+from loragraft.kernels.tiles import load_along_rows, load_block, spread
 
 INTEGERS, FLOATS, LEVELS = map(tl.constexpr, (formats.INTEGERS, formats.FLOATS, formats.LEVELS))
 
@@ -69,9 +69,9 @@ def load_stored(
 @triton.jit
 def decode(
     word, scale, zero, zeros, levels,
-    FORMAT: tl.constexpr, BITS: tl.constexpr, EXPONENT: tl.constexpr, RUN: tl.constexpr,
+    FORMAT: tl.constexpr, BITS: tl.constexpr, EXPONENT: tl.constexpr, RUN: tl.constexpr, PTX: tl.constexpr = False,
 ):  # fmt: skip
-    """The tile in float32."""
+    """The tile in float32. PTX says that NVIDIA's assembly may be used."""
     SIGNED: tl.constexpr = zeros is None and (FORMAT == INTEGERS or (FORMAT == FLOATS or FORMAT == LEVELS))  # noqa: SIM109
     PER_WORD: tl.constexpr = scale.shape[1] * RUN // word.shape[1]
     if SIGNED and (FORMAT == INTEGERS and BITS == 8):  # into offsets from the least value, as narrower codes are
@@ -79,7 +79,10 @@ def decode(
     if PER_WORD > 1:
         shifted = word[:, :, None] >> (tl.arange(0, PER_WORD) * (32 // PER_WORD))[None, None, :]
         word = tl.reshape(shifted, (word.shape[0], word.shape[1] * PER_WORD))
-    if FORMAT == LEVELS:
+    if FORMAT == LEVELS and PTX:  # a `tl.load` has a layout of its own, so its result would go through shared memory
+        at = levels.to(tl.int64) + ((word & 15) * 4).to(tl.uint32)
+        value = tl.inline_asm_elementwise("ld.global.nc.f32 $0, [$1];", "=f,l", [at], tl.float32, True, 1)
+    elif FORMAT == LEVELS:
         value = tl.load(levels + (word & 15)).to(tl.float32)
     elif FORMAT == FLOATS:
         value = _small_float(word, SIGNED, BITS, EXPONENT)
@@ -167,7 +170,7 @@ def _top_bits(word):
 
 @triton.jit
 def _bytes(at, COUNT: tl.constexpr):
-    word = tl.load(at).to(tl.int32)
+    word = load_along_rows(at).to(tl.int32)
     for index in tl.static_range(1, COUNT):
-        word |= tl.load(at + index).to(tl.int32) << 8 * index
+        word |= load_along_rows(at + index).to(tl.int32) << 8 * index
     return word

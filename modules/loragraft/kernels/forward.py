@@ -58,7 +58,7 @@ class FusedLinear(LinearBranch):
         tokens = x.numel() // x.shape[-1]
         if bias is not None and bias.dtype != dtype:
             bias = bias.to(dtype)
-        if 0 < tokens <= VECTOR_TOKENS and x.dtype == dtype and not (stored.rotation or self.has_column_gains):
+        if 0 < tokens <= VECTOR_TOKENS and x.dtype == dtype and not self.has_column_gains:
             return _vector_product(x.reshape(tokens, -1), stored, bias, stack).view(*x.shape[:-1], stored.rows)
         if stack.up is not None and cheaper_beside(stack.up.shape[1], self.size, tokens):
             y = functional.linear(x, _adapted_weight(stored, stack, dtype, low_rank=False), bias)
@@ -92,7 +92,6 @@ def add_beside(x: Tensor, y: Tensor, stack: PackedStack) -> Tensor:
 
 
 def _vector_product(x: Tensor, stored: StoredWeight, bias: Tensor | None, stack: PackedStack) -> Tensor:
-    svd_hidden = None if stored.svd_down is None else functional.linear(x, stored.svd_down)
     hidden = None if stack.down is None else functional.linear(x, stack.down)
     addend = None
     for index, term in enumerate(stack.terms):
@@ -100,11 +99,7 @@ def _vector_product(x: Tensor, stored: StoredWeight, bias: Tensor | None, stack:
             product = term.product(x) * stack.weights[index : index + 1]
             addend = product if addend is None else addend + product
     run = launch.vector_operator if torch.compiler.is_compiling() else launch.vector_product
-    return run(
-        x, stored.format, stored.rows, stored.columns, stored.codes, stored.scales, stored.zeros,
-        stored.levels, stored.exponent, svd_hidden, stored.svd_up,
-        summed_gains(stack, "left"), bias, hidden, stack.up, stack.ranks, addend,
-    )  # fmt: skip
+    return run(x, *stored, summed_gains(stack, "left"), bias, hidden, stack.up, stack.ranks, addend)
 
 
 def _adapted_weight(stored: StoredWeight, stack: PackedStack, dtype: torch.dtype, low_rank: bool) -> Tensor:

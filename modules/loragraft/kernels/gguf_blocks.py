@@ -10,6 +10,8 @@ A quad is four neighbouring columns. Their codes lie in four neighbouring bytes,
 import triton
 import triton.language as tl
 
+from loragraft.kernels.tiles import load_along_rows
+
 SHORT_RUNS = ("Q2_K", "Q3_K", "Q6_K")
 """These have a scale for every 16 columns, and the others for every 32."""
 
@@ -134,7 +136,7 @@ def _bits(codes, block, quad, SIZE: tl.constexpr, AT: tl.constexpr, BITS: tl.con
         word = tl.load(codes.to(tl.pointer_type(tl.int32)) + block * (SIZE // 4) + (AT // 4 + index))
     else:  # every other block starts in the middle of a word
         at = codes.to(tl.pointer_type(tl.uint16)) + block * (SIZE // 2) + (AT // 2 + 2 * index)
-        word = tl.load(at).to(tl.int32) | tl.load(at + 1).to(tl.int32) << 16
+        word = load_along_rows(at).to(tl.int32) | load_along_rows(at + 1).to(tl.int32) << 16
     if BITS < 8:
         word = (word >> quad // SPAN % PER_BYTE * BITS) & (2**BITS - 1) * 0x01010101
     return word
@@ -142,9 +144,9 @@ def _bits(codes, block, quad, SIZE: tl.constexpr, AT: tl.constexpr, BITS: tl.con
 
 @triton.jit
 def _byte(at):
-    return tl.load(at).to(tl.int32)
+    return load_along_rows(at).to(tl.int32)
 
 
 @triton.jit
 def _half(at):
-    return tl.load(at.to(tl.pointer_type(tl.float16))).to(tl.float32)
+    return load_along_rows(at.to(tl.pointer_type(tl.float16))).to(tl.float32)

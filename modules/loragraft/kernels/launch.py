@@ -14,11 +14,14 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import torch
+import triton
 from torch import Tensor
+from torch.nn import functional
 
 from loragraft.kernels import decoders, matmul, mix, sketch, strips, vector, weight
 from loragraft.kernels.codes import LEVELS
 from loragraft.kernels.packing import KRONECKER_RUN, KRONECKER_TILE, TermKind
+from loragraft.kernels.rotation import rotate_vectors
 
 
 class Tile(NamedTuple):
@@ -44,11 +47,12 @@ STRIP_TILES = 6
 """Longer strips spread the cost of their start, and shorter ones keep all of a large card busy."""
 STRIP_RANKS = 96
 """The most, over all of a strip's products, that fit in shared memory."""
-NOT_PREFETCHED = (LEVELS,)
-"""Formats whose strips prefetch only their factors. Triton would send each look-up through shared memory."""
-ROTATING = Tile(32, 256, 8, 1)
+ROTATING = Tile(32, 256, 4, 1)
 """For Hadamard blocks of 256 columns. Narrower ones get a tile of the same area."""
 VECTOR = Tile(4, 256, 1, 1)
+ROTATED_VALUES = 8
+WIDEST = 512
+"""Of a `STREAMING` or `VECTOR` tile. A wider one reads fewer scales and addresses for each value."""
 MIX = Tile(8, 1024, 4, 1)
 INT8 = Tile(128, 128, 8, 3, 64)
 """With four warps, its main loop spills registers on Ampere."""
@@ -57,27 +61,32 @@ INT8_DEEP = Tile(128, 128, 4, 3, 128)
 SKETCH_STAGES = 5
 
 
-def weight_tile(products: bool, crowded: bool, rotation: int) -> Tile:
+def widened(tile: Tile, columns: int) -> Tile:
+    """The tile of the same area that is `WIDEST`, if rows are whole ones of those."""
+    return tile if columns % WIDEST else tile._replace(height=tile.height * tile.width // WIDEST, width=WIDEST)
+
+
+def weight_tile(columns: int, products: bool, crowded: bool, rotation: int) -> Tile:
     if rotation > CROWDED.width:
         return ROTATING._replace(height=ROTATING.height * ROTATING.width // rotation, width=rotation)
     if rotation:
         return CROWDED
     if not products:
-        return STREAMING
+        return widened(STREAMING, columns)
     return CROWDED if crowded or torch.version.hip else ONE_PRODUCT
 
 
-def fits_strips(rank: int, svd_rank: int, hadamard_rank: int, kronecker_run: int, counts: Sequence[int]) -> bool:
-    """Whether a stack has products, but so few that `strips` can hold them. Each takes at least a short one's room."""
+def fits_strips(
+    rank: int, svd_rank: int, rotation: int, hadamard_rank: int, kronecker_run: int, counts: Sequence[int]
+) -> bool:
+    """Whether there are products, but so few that `strips` can hold them. Each takes at least a short one's room."""
     hadamards, kroneckers, factored, gains = counts
-    if (
-        kroneckers > (kronecker_run == KRONECKER_TILE)
-        or factored
-        or gains > 1
-        or max(svd_rank, hadamard_rank) > strips.SHORT.value
-    ):
+    if factored or max(hadamards, kroneckers, gains) > 1 or (kroneckers and kronecker_run < KRONECKER_TILE):
         return False
-    return bool(rank <= 64 and 0 < rank + strips.SHORT.value * (bool(svd_rank) + 2 * hadamards) <= STRIP_RANKS)
+    if rank > strips.LONG or max(svd_rank, hadamard_rank) > strips.SHORT.value:
+        return False
+    ranks = rank + strips.SHORT.value * (bool(svd_rank) + 2 * hadamards)
+    return bool((ranks or rotation) and ranks <= STRIP_RANKS)
 
 
 @cache
@@ -121,20 +130,23 @@ def adapted_weight(
     rank = 0 if up is None else up.shape[1]
     low_rank = (None,) * 4 if up is None else (up, down, rank_strengths, rank)
     in_strips = run >= strips.SHORTEST_RUN and not columns % STRIP.width
-    if in_strips and fits_strips(rank, svd[2] or 0, hadamard_rank, kronecker_run, counts):
+    if in_strips and fits_strips(rank, svd[2] or 0, rotation, hadamard_rank, kronecker_run, counts):
         tile = STRIP_ON_AMD if torch.version.hip else STRIP
         tiles, steps = columns // tile.width, rotation // tile.width if rotation > tile.width else STRIP_TILES
+        # Without PTX, only the factors are prefetched, or Triton would send each level through shared memory.
+        ptx = format == LEVELS and _compiles_to_ptx()
         with _current(codes.device):
             strips.adapted_weight[math.ceil(tiles / steps), math.ceil(rows / tile.height)](
                 out, *stored, rows, tiles, steps, *svd, *low_rank, factors, table, strengths,
                 *decoder, rotation, max(rank, strips.SHORT.value),
                 counts[TermKind.HADAMARD], counts[TermKind.KRONECKER], counts[TermKind.GAIN],
-                tile.height, tile.width, None if format in NOT_PREFETCHED else tile.stages,
+                tile.height, tile.width, tile.stages if ptx or format != LEVELS else None, ptx,
                 num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=True,
             )  # fmt: skip
         return out
     second_product = bool(counts[TermKind.HADAMARD] or counts[TermKind.FACTORED_KRONECKER])
     tile = weight_tile(
+        columns,
         products=second_product or up is not None or svd_up is not None,
         crowded=second_product or bool(counts[TermKind.KRONECKER]) or run < strips.SHORTEST_RUN,
         rotation=rotation,
@@ -157,10 +169,11 @@ def vector_product(
     codes: Tensor,
     scales: Tensor | None,
     zeros: Tensor | None,
+    svd_up: Tensor | None,
+    svd_down: Tensor | None,
     levels: Tensor | None,
     exponent: int,
-    svd_hidden: Tensor | None,
-    svd_up: Tensor | None,
+    rotation: int,
     gains: Tensor | None,
     bias: Tensor | None,
     hidden: Tensor | None,
@@ -168,21 +181,29 @@ def vector_product(
     strengths: Tensor,
     addend: Tensor | None,
 ) -> Tensor:
-    """(x · decodedᵀ + svd_hidden · svd_upᵀ) ⊙ (1 + gains) + bias + hidden · diag(strengths) · upᵀ + addend.
+    """x · Wᵀ ⊙ (1 + gains) + bias + hidden · diag(strengths) · upᵀ + addend, with W as a `StoredWeight`'s fields.
 
     `x` is (tokens, columns), and each token decodes the weight anew. `addend` is (tokens, rows).
     """
-    out = x.new_empty((len(x), rows))
+    out, tile = x.new_empty((len(x), rows)), widened(VECTOR, columns)
     bits, run, *grouping = decoders.addressing(format, rows, columns, codes, scales)
     with _current(x.device):
-        vector.product[math.ceil(rows / VECTOR.height), len(x)](
-            out, x.contiguous(), _word_aligned(codes), scales, zeros, levels, *grouping, rows, columns,
+        x = _rotated(x.contiguous(), rotation) if rotation else x.contiguous()
+        svd_hidden = None if svd_down is None else functional.linear(x.to(svd_down.dtype), svd_down)
+        vector.product[math.ceil(rows / tile.height), len(x)](
+            out, x, _word_aligned(codes), scales, zeros, levels, *grouping, rows, columns,
             svd_hidden, None if svd_up is None else svd_up.contiguous(), 0 if svd_up is None else svd_up.shape[1],
             gains, bias, hidden, up, strengths, 0 if up is None else up.shape[1],
             None if addend is None else addend.contiguous(),
-            format, bits, exponent, run, VECTOR.height, VECTOR.width,
-            num_warps=VECTOR.warps, num_stages=VECTOR.stages, enable_fp_fusion=True,
+            format, bits, exponent, run, tile.height, tile.width, tile.stages,
+            num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=True,
         )  # fmt: skip
+    return out
+
+
+def _rotated(x: Tensor, size: int) -> Tensor:
+    out, width = torch.empty_like(x, dtype=torch.float32), min(size, ROTATED_VALUES)
+    rotate_vectors[(x.numel() // width,)](out, x, size, width)
     return out
 
 
@@ -233,6 +254,11 @@ def mixed_chunks(x: Tensor, w1: Tensor, strength: Tensor) -> Tensor:
             num_warps=MIX.warps, num_stages=MIX.stages, enable_fp_fusion=True,
         )  # fmt: skip
     return out
+
+
+def _compiles_to_ptx() -> bool:
+    interpreted = not isinstance(strips.adapted_weight, triton.JITFunction)
+    return not interpreted and triton.runtime.driver.active.get_current_target().backend == "cuda"
 
 
 def _word_aligned(codes: Tensor) -> Tensor:

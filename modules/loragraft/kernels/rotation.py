@@ -1,11 +1,11 @@
-"""Undoing SDNQ's Hadamard rotation of a tile's columns, inside the weight kernel.
+"""Undoing SDNQ's Hadamard rotation: of a tile's columns inside a weight kernel, or on a few input vectors.
 
 A block of the matrix is a Kronecker power: of J − 2·(the reversed identity) at size 4 if its own size is a power of 4,
 and otherwise of Sylvester's 2×2 matrix. So sums between 64-column slices and one 64×64 product for each do it all.
 """
 
 # mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-calls
-# ruff: noqa: ANN001, ANN201
+# ruff: noqa: ANN001, ANN201, ANN202
 
 import triton
 import triton.language as tl
@@ -47,12 +47,26 @@ def rotate_slice(source, total, index, signs, SIZE: tl.constexpr):
 
 
 @triton.jit
+def rotate_vectors(out, x, SIZE: tl.constexpr, WIDTH: tl.constexpr):
+    """A kernel that rotates inputs instead, in float32. A program makes WIDTH values of one block."""
+    column = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
+    row = tl.program_id(0) * WIDTH // SIZE * SIZE + tl.arange(0, SIZE)
+    signed = tl.load(x + row).to(tl.float32)[None, :] * _signs(column[:, None], row[None, :], SIZE)
+    tl.store(out + column, tl.sum(signed, 1) * SIZE**-0.5)
+
+
+@triton.jit
 def first_signs(SIZE: tl.constexpr):
-    """The matrix's first 64 rows and columns, as 1, -1 and 0."""
-    row, column = tl.arange(0, 64)[:, None], tl.arange(0, 64)[None, :]
+    """The matrix's first 64 rows and columns."""
+    return _signs(tl.arange(0, 64)[:, None], tl.arange(0, 64)[None, :], SIZE)
+
+
+@triton.jit
+def _signs(row, column, SIZE: tl.constexpr):
+    """The matrix's entries, as 1, -1 and 0."""
     differing = row ^ column
     flips = row & column & (SIZE - 1)
     if SIZE & 0x155:  # a base-4 digit flips the sign where the row's and the column's add up to 3
-        flips = differing & (differing >> 1) & 0x15
+        flips = differing & (differing >> 1) & 0x55
     odd = (0x6996 >> ((flips ^ flips >> 4) & 15)) & 1  # bit n of the constant is the parity of n
     return tl.where(differing < SIZE, 1.0 - 2.0 * odd, 0.0)

@@ -21,6 +21,8 @@ ENTRY = tl.constexpr(ENTRY_SIZE)
 SHORTEST_RUN = 16
 SHORT = tl.constexpr(32)
 """The most ranks of the weight's own SVD factors, and of a Hadamard term."""
+LONG = 64
+"""The most ranks of the low-rank terms."""
 
 
 @triton.jit(do_not_specialize=["rows", "tiles", "steps", "group", "scale_stride"])
@@ -31,7 +33,7 @@ def adapted_weight(
     factors, table, strengths,
     FORMAT: tl.constexpr, BITS: tl.constexpr, EXPONENT: tl.constexpr, RUN: tl.constexpr, ROTATION: tl.constexpr,
     RANKS: tl.constexpr, HADAMARD: tl.constexpr, KRONECKER: tl.constexpr, GAIN: tl.constexpr,
-    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, STAGES: tl.constexpr,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, STAGES: tl.constexpr, PTX: tl.constexpr,
 ):  # fmt: skip
     """A row has `tiles` tiles, and a program makes `steps` of them. `rank` is at most RANKS.
 
@@ -51,7 +53,8 @@ def adapted_weight(
         for part in tl.range(start, start + steps, num_stages=STAGES):
             total += _base(
                 codes, scales, zeros, levels, group, scale_stride, row, part * WIDTH, rows, columns,
-                svd_left, svd_down, svd_rank, svd_rank_stride, svd_column_stride, FORMAT, BITS, EXPONENT, RUN, WIDTH,
+                svd_left, svd_down, svd_rank, svd_rank_stride, svd_column_stride,
+                FORMAT, BITS, EXPONENT, RUN, WIDTH, PTX,
             )  # fmt: skip
     if up is not None:
         r, peak = tl.arange(0, RANKS), peak_strength(up, rank_strengths, rank)
@@ -76,7 +79,7 @@ def adapted_weight(
         column = first + tl.arange(0, WIDTH)
         tile = _base(
             codes, scales, zeros, levels, group, scale_stride, row, source_slice(step, ROTATION) * WIDTH, rows, columns,
-            svd_left, svd_down, svd_rank, svd_rank_stride, svd_column_stride, FORMAT, BITS, EXPONENT, RUN, WIDTH,
+            svd_left, svd_down, svd_rank, svd_rank_stride, svd_column_stride, FORMAT, BITS, EXPONENT, RUN, WIDTH, PTX,
         )  # fmt: skip
         if ROTATION > 0:
             tile = rotate_slice(tile, total, step, signs, ROTATION)
@@ -100,13 +103,14 @@ def adapted_weight(
 def _base(
     codes, scales, zeros, levels, group, scale_stride, row, first, rows, columns,
     svd_left, svd_down, svd_rank, svd_rank_stride, svd_column_stride,
-    FORMAT: tl.constexpr, BITS: tl.constexpr, EXPONENT: tl.constexpr, RUN: tl.constexpr, WIDTH: tl.constexpr,
+    FORMAT: tl.constexpr, BITS: tl.constexpr, EXPONENT: tl.constexpr, RUN: tl.constexpr,
+    WIDTH: tl.constexpr, PTX: tl.constexpr,
 ):  # fmt: skip
     """A tile of the stored weight, with its own SVD factors and before any rotation."""
     word, scale, zero = load_stored(
         codes, scales, zeros, row, first, rows, columns, group, scale_stride, FORMAT, BITS, WIDTH, RUN
     )
-    tile = decode(word, scale, zero, zeros, levels, FORMAT, BITS, EXPONENT, RUN)
+    tile = decode(word, scale, zero, zeros, levels, FORMAT, BITS, EXPONENT, RUN, PTX)
     if svd_down is not None:
         short, column = tl.arange(0, SHORT), first + tl.arange(0, WIDTH)
         right = load_block(svd_down, short, column, svd_rank, columns, svd_rank_stride, svd_column_stride)

@@ -21,6 +21,15 @@ def load_block(matrix, row, column, rows, columns, row_stride, column_stride):
 
 
 @triton.jit
+def load_along_rows(at):
+    """Read a block whose addresses have gaps, with neighbouring threads in one row, where they share a cache line.
+
+    Left to itself, Triton 3.6 gives each thread another row. A flat block leaves it no such choice.
+    """
+    return tl.reshape(tl.load(tl.reshape(at, (at.shape[0] * at.shape[1],))), at.shape)
+
+
+@triton.jit
 def add_product(tile, up, down, row, column, rows, columns, rank, up_stride, down_rank_stride, down_column_stride):
     for start in range(0, rank, 32):
         r = start + tl.arange(0, 32)

@@ -76,7 +76,7 @@ class Bnb4BitReader(CodeReader):
 
             scales = dequantize_blockwise(scales, state.state2).add_(state.offset)
         codes = module.weight.data.view(torch.uint8)  # `quant_storage` may be any dtype
-        levels = state.code.to(codes.device)  # older releases leave it behind when they move a state
+        levels = state.code.to(codes.device, torch.float32)  # older releases leave it behind when they move a state
         return StoredWeight(LEVELS, module.out_features, module.in_features, codes, scales, levels=levels)
 
 
