@@ -54,13 +54,14 @@ def load_stored(
     """The words, scales and zeros of the tile that starts at column `first`, for `decode`."""
     if FORMAT == INTEGERS or (FORMAT == FLOATS or FORMAT == LEVELS):  # noqa: SIM109 (Triton has no `in`)
         word = _load_words(codes, row.to(tl.int64), first, rows, columns, FORMAT == LEVELS, BITS, WIDTH, RUN)
-        groups, in_group = columns // group, (first + tl.arange(0, WIDTH // RUN) * RUN) // group
+        in_group = tl.minimum(first + tl.arange(0, WIDTH // RUN) * RUN, columns - 1) // group
+        at = (tl.minimum(row, rows - 1) * scale_stride)[:, None] + in_group[None, :]
         scale = tl.full((row.shape[0], WIDTH // RUN), 1.0, tl.float32)
         if scales is not None:
-            scale = load_block(scales, row, in_group, rows, groups, scale_stride, 1)
+            scale = load_along_rows(scales + at)
         zero = scale
         if zeros is not None:
-            zero = load_block(zeros, row, in_group, rows, groups, scale_stride, 1)
+            zero = load_along_rows(zeros + at)
     else:
         word, scale, zero = load_blocks(codes, row, first, rows, columns, FORMAT, WIDTH, RUN)
     return word, scale, zero

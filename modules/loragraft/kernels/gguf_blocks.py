@@ -92,11 +92,13 @@ def _q3_k(codes, quad_block, quad, run_block, run):
 @triton.jit
 def _six_bit_scales(block, run):
     """Q4_K's and Q5_K's. The last four runs' high bits lie in the spare bits of the first four's."""
-    at = block + run % 4
-    scale, least, low_bits = _byte(at + 4), _byte(at + 8), _byte(at + 12)
+    words, shift = block.to(tl.pointer_type(tl.int32)), run % 4 * 8  # Triton prefetches nothing narrower
+    both = load_along_rows(words)
+    scale, least = (load_along_rows(words + 1) >> shift) & 255, (load_along_rows(words + 2) >> shift) & 255
+    low_bits = (load_along_rows(words + 3) >> shift) & 255
     scale = tl.where(run < 4, scale & 63, low_bits & 15 | scale >> 6 << 4)
     least = tl.where(run < 4, least & 63, low_bits >> 4 | least >> 6 << 4)
-    return _half(block) * scale, _half(block + 2) * -least
+    return _as_half(both) * scale, _as_half(both >> 16) * -least
 
 
 @triton.jit
@@ -145,6 +147,11 @@ def _bits(codes, block, quad, SIZE: tl.constexpr, AT: tl.constexpr, BITS: tl.con
 @triton.jit
 def _byte(at):
     return load_along_rows(at).to(tl.int32)
+
+
+@triton.jit
+def _as_half(word):
+    return word.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
 
 
 @triton.jit
