@@ -29,6 +29,8 @@ ADAPTERS = {
     "LoRA 256": ("lora", 256),
 }
 """Each one's family, and its rank or factor."""
+FLUX_TOKENS = ((4096, 512), (768, 256))
+"""Of the image and of the text."""
 COLUMNS = ("", "Tokens", "Bare", "`accelerate`", *ADAPTERS, "Fastest peer, LoRA 32", "Notes")
 
 
@@ -96,7 +98,7 @@ class Steps:
         self.notes: list[str] = []
         self.models = self._variants()
         if setup.model == "flux":
-            inputs = {"4,608": bench.flux_inputs(4096, 512), "1,024": bench.flux_inputs(768, 256)}
+            inputs = {f"{sum(tokens):,}": bench.flux_inputs(*tokens) for tokens in FLUX_TOKENS}
         else:
             inputs = {"1024², batch 2": bench.sdxl_inputs()}
         self.steps: dict[str, list[Step]] = {}

@@ -21,7 +21,7 @@ BF16, F16 = torch.bfloat16, torch.float16
 
 
 def check(case):
-    """A vector takes the kernel that multiplies, a LoRA walks strips where they fit, and a LoKr takes single tiles."""
+    """A vector takes the kernel that multiplies, a LoRA walks strips where they fit, and a narrow LoKr takes tiles."""
     route = case.layer.routes[0]
     eye, step = torch.eye(case.size[1], device=DEVICE, dtype=case.dtype), torch.finfo(case.dtype).eps
     size, x = float(case.base.std()), case.noise(1, case.size[1])
@@ -110,14 +110,18 @@ def test_gains_act_on_the_weight_after_its_rotation(gain):
         assert error(case.module(x), case.expected_output(changes, x)) < 5e-3
 
 
-@pytest.mark.parametrize(("quant_type", "nested", "dtype"), [("nf4", True, BF16), ("fp4", False, F16)])
-def test_bitsandbytes(quant_type, nested, dtype):
+def bitsandbytes_case(rows, columns, quant_type, nested, dtype):
     functional = pytest.importorskip("bitsandbytes.functional")
-    case = other_case(10, 128, lambda linear: layers.bnb_4bit(linear, quant_type, nested), dtype)
+    case = other_case(rows, columns, lambda linear: layers.bnb_4bit(linear, quant_type, nested), dtype)
     state = copy.copy(case.module.weight.quant_state)
     state.dtype = torch.float32
     case.base = functional.dequantize_4bit(case.module.weight.data, state).double()
-    check(case)
+    return case
+
+
+@pytest.mark.parametrize(("quant_type", "nested", "dtype"), [("nf4", True, BF16), ("fp4", False, F16)])
+def test_bitsandbytes(quant_type, nested, dtype):
+    check(bitsandbytes_case(10, 128, quant_type, nested, dtype))
 
 
 @pytest.mark.parametrize(("storage", "dtype"), [(torch.float8_e4m3fn, BF16), (torch.float8_e5m2, F16)])
@@ -156,3 +160,8 @@ def test_gguf_at_real_sizes(name):
 @pytest.mark.parametrize("options", [{"weights_dtype": "int6"}, {"weights_dtype": "uint3"}, {"use_hadamard": True}])
 def test_sdnq_at_real_sizes(options):
     check(Case(3000, 3840, **options))
+
+
+@pytest.mark.gpu
+def test_bitsandbytes_at_real_sizes():
+    check(bitsandbytes_case(1000, 1920, "nf4", True, BF16))
