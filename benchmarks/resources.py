@@ -25,7 +25,7 @@ from triton.runtime.jit import JITFunction
 from loragraft.calibration.capture import sketch
 from loragraft.kernels import launch
 from loragraft.kernels.codes import FLOATS, GGUF_FORMATS, INTEGERS, LEVELS, StoredWeight
-from loragraft.kernels.packing import KRONECKER_RUN, TermKind
+from loragraft.kernels.packing import KRONECKER_TILE, TermKind
 
 TARGETS = {
     "sm_86": GPUTarget("cuda", 86, 32),
@@ -50,7 +50,7 @@ def stored(format: str = INTEGERS, bits: int = 4, svd: int = 0, **fields: Any) -
 def weight(rank: int = 0, *kinds: TermKind, hadamard: int = 32, **codes: Any) -> None:
     low_rank = (half(SIZE, rank), half(rank, SIZE), torch.empty(rank)) if rank else (None,) * 3
     packed = (half(SIZE), torch.empty(SIZE, dtype=torch.int32), torch.empty(SIZE)) if kinds else (None,) * 3
-    terms = [kinds.count(kind) for kind in TermKind], hadamard * (TermKind.HADAMARD in kinds), KRONECKER_RUN
+    terms = [kinds.count(kind) for kind in TermKind], hadamard * (TermKind.HADAMARD in kinds), KRONECKER_TILE
     launch.adapted_weight(*stored(**codes), *low_rank, *packed, *terms, DTYPE)
 
 
@@ -88,6 +88,12 @@ CASES: dict[str, Callable[[], None]] = {
     "DoRA 32": partial(weight, 32, TermKind.GAIN),
     "DoRA 32, SDNQ's factors": partial(weight, 32, TermKind.GAIN, svd=32),
     "LoHa 32": partial(weight, 0, TermKind.HADAMARD),
+    "LoHa 32, SDNQ's factors": partial(weight, 0, TermKind.HADAMARD, svd=32),
+    "LoRA 64, Hadamard, SDNQ's factors": partial(weight, 64, rotation=256, svd=32),
+    "LoRA 256, Hadamard": partial(weight, 256, rotation=256),
+    "the fullest strip": partial(
+        weight, 32, TermKind.HADAMARD, TermKind.KRONECKER, TermKind.GAIN, bits=8, rotation=256
+    ),
     "LoHa 64": partial(weight, 0, TermKind.HADAMARD, hadamard=64),
     "LoKr": partial(weight, 0, TermKind.KRONECKER),
     "every kind of term": partial(weight, 32, *TermKind),

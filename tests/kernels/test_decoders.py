@@ -30,7 +30,7 @@ def check(case):
         assert error(case.module(x), case.expected_output(changes, x)) < 0.6 * step
     if case.module.bias is not None:
         case.module.bias.data = torch.zeros_like(case.module.bias)
-    for changes in ([case.low_rank(4, size)], [case.kronecker((2, 2), strength=size)]):
+    for changes in ([case.low_rank(4, size)], [case.kronecker((2, case.size[1] // 8), strength=size)]):
         with case.hosting(route, changes), case.without_own_forward():
             found, expected = case.module(eye).T, case.expected(changes)
             assert error(found, expected) < 0.45 * step

@@ -104,6 +104,7 @@ def test_sdnq_factors_are_part_of_a_strips_base(rank, strips_only):
     case = Case(72, 320, use_svd=True, svd_rank=rank)
     check(case, [case.low_rank(8), case.gain(0)])
     check(case, [case.gain(1)])
+    check(case, [case.low_rank(64)] if rank == 5 else [case.hadamard(32, 32)])
 
 
 LONG_STACKS = {

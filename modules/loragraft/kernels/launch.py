@@ -83,6 +83,8 @@ def fits_strips(
     hadamards, kroneckers, factored, gains = counts
     if factored or max(hadamards, kroneckers, gains) > 1 or (kroneckers and kronecker_run < KRONECKER_TILE):
         return False
+    if rotation and torch.version.hip:  # it would spill registers
+        return False
     if rank > strips.LONG or max(svd_rank, hadamard_rank) > strips.SHORT.value:
         return False
     ranks = rank + strips.SHORT.value * (bool(svd_rank) + 2 * hadamards)

@@ -26,7 +26,8 @@ def load_along_rows(at):
 
     Left to itself, Triton 3.6 gives each thread another row. A flat block leaves it no such choice.
     """
-    return tl.reshape(tl.load(tl.reshape(at, (at.shape[0] * at.shape[1],))), at.shape)
+    flat = tl.reshape(at.to(tl.int64), (at.shape[0] * at.shape[1],))  # the compiler for AMD can't reshape pointers
+    return tl.reshape(tl.load(flat.to(at.dtype)), at.shape)
 
 
 @triton.jit
