@@ -59,7 +59,7 @@ window.loragraftViews = (() => {
   }
 
   function calibration({ calibration: state, jobs }) {
-    if (!state) return [hint('Starts when a quantized denoiser is loaded and loragraft is on.')];
+    if (!state) return [hint('It rests while loragraft is not hosting; the Model section says why.')];
     const heading = el('p', {}, el('b', {}, state.state), state.id && ` · id ${state.id}`);
     if (jobs.calibration?.state === 'running') return [heading]; // the job has the bar
     return [

@@ -17,7 +17,7 @@ window.loragraft = (() => {
     const response = await window.authFetch(`${window.api}/loragraft/${route}`, { method });
     if (!response) throw new Error('The WebUI does not answer.');
     const answer = await response.json();
-    if (!response.ok) throw new Error(answer.detail || response.statusText, { cause: response.status });
+    if (!response.ok) throw new Error(answer.detail || response.statusText);
     return answer;
   }
 
@@ -61,11 +61,7 @@ window.loragraft = (() => {
     inspection.name = name;
     const asked = ++inspection.asked;
     draw(find('#lg-inspection'), [views().hint('Reading the file, once any generation has ended…')]);
-    const view = await call(`inspect?name=${encodeURIComponent(name)}`).then(views().report, (error) => {
-      // No setting mends a file that is gone, and the WebUI logs every refusal as an error.
-      if (error.cause === 404 && asked === inspection.asked) inspection.name = null;
-      return views().error(error);
-    });
+    const view = await call(`inspect?name=${encodeURIComponent(name)}`).then(views().report, views().error);
     if (asked === inspection.asked) draw(find('#lg-inspection'), view);
   }
 

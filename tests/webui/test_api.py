@@ -94,7 +94,9 @@ def test_inspect_takes_listed_names_only(webui):
     assert webui.get("loragraft/inspect", name="styles/my_lowpoly v1.5")["state"] == "exact"
     for name in (str(webui.loras / "gold.safetensors"), "../Lora/gold", "gold.safetensors", ""):
         assert webui.call("GET", "loragraft/inspect", params={"name": name}).status_code == 404
+    logged = len(webui.log())
     torn = webui.call("GET", "loragraft/inspect?name=torn")
+    assert "API error" not in webui.log()[logged:]
     assert torn.status_code == 422 and "torn.safetensors" in torn.json()["detail"]
 
 

@@ -174,7 +174,10 @@ def test_inspecting_reads_afresh_and_follows_the_settings(webui, page):
 
 
 def test_calibrating_from_the_tab(spoiled, page):
+    spoiled.picture("<lora:distilled:1>")
     page.open_tab()
+    page.shows("#lg-model", "SD.Next applied the last request's adapters")
+    spoiled.picture()
     state = page.find("#lg-calibration")
     page.shows(state, "Press Calibrate now")
     page.press("delete", "calibration", "no calibration to delete")
@@ -190,7 +193,7 @@ def test_calibrating_from_the_tab(spoiled, page):
     expect(state).not_to_contain_text("A stopped run")
 
     page.fill("steps", 2)
-    page.raw.get_by_label("Calibration prompts").fill("sun")
+    page.fill("prompts", "sun")
     page.press("calibrate", "calibration", "✓ Calibrated")
     page.shows(state, re.compile(r"stored · id \w+"))
     (file,) = spoiled.calibrations.iterdir()
@@ -299,7 +302,7 @@ def test_resizing_with_the_model_refines_and_stops(webui, page):
     page.unfold("resizing")
     page.fill("size", 64)
     page.fill("resize_rank", 8)
-    page.raw.get_by_label("Calibration prompts").fill("")
+    page.fill("prompts", "")
     page.choose("resize_file", "glow")
     for name, use, steps, answer in (
         ("plain", "Use it", 2, "<lora:plain:1>"),

@@ -1,10 +1,10 @@
 """The /sdapi/v1/loragraft/ routes, added through the WebUI so that its authentication covers them."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import functools
+from collections.abc import Callable
 from typing import Any
 
-from fastapi import HTTPException
+from fastapi.responses import JSONResponse
 from modules.api import validate
 from pydantic import BaseModel, Field
 
@@ -41,37 +41,37 @@ def add_routes(network: Network, tasks: Tasks) -> None:
 
     def get_inspect(name: str) -> dict[str, Any]:
         """What would become of an adapter that the WebUI lists."""
-        with _as_http_errors():
-            return tasks.inspect(name).as_json()
+        return tasks.inspect(name).as_json()
 
     def post_calibrate(request: CalibrationRequest | None = None) -> dict[str, Any]:
         """Generate a few images to calibrate the loaded model. Answers with the status when it is stored."""
         asked = request or CalibrationRequest()
         images = Images(asked.prompts, asked.size, asked.steps)
-        with _as_http_errors():
-            tasks.board.run("calibration", "Calibrating", lambda job: tasks.calibrate(job, images))
+        tasks.board.run("calibration", "Calibrating", lambda job: tasks.calibrate(job, images))
         return status(network, tasks.board)
 
     def delete_calibration(fingerprint: str) -> dict[str, Any]:
         """Remove one of the stored calibrations that the status lists. Answers with the status."""
-        with _as_http_errors():
-            tasks.board.run("stored", "Deleting", lambda job: tasks.delete_stored(job, fingerprint))
+        tasks.board.run("stored", "Deleting", lambda job: tasks.delete_stored(job, fingerprint))
         return status(network, tasks.board)
 
     for handler in (get_status, get_summary, get_report, get_inspect, post_calibrate, delete_calibration):
         method, route = handler.__name__.split("_")
-        shared.api.add_api_route(f"{PREFIX}/{route}", handler, methods=[method.upper()], tags=["loragraft"])
+        answer = _with_refusals(handler)
+        shared.api.add_api_route(f"{PREFIX}/{route}", answer, methods=[method.upper()], tags=["loragraft"])
     for polled in ("status", "summary"):
         getattr(validate, "log_cost", {})[f"{PREFIX}/{polled}"] = -1  # keeps it out of the log
 
 
-@contextmanager
-def _as_http_errors() -> Iterator[None]:
-    try:
-        yield
-    except NotListedError as error:
-        raise HTTPException(404, str(error)) from error
-    except JobError as error:
-        raise HTTPException(409, str(error)) from error
-    except AdapterError as error:
-        raise HTTPException(422, builtin.without_folder(error)) from error
+def _with_refusals(handler: Callable[..., dict[str, Any]]) -> Callable[..., Any]:
+    """A refusal is answered, not raised: SD.Next logs a traceback of hundreds of lines for any HTTPException."""
+
+    @functools.wraps(handler)
+    def answer(**arguments: Any) -> Any:
+        try:
+            return handler(**arguments)
+        except (JobError, AdapterError) as error:
+            code = 404 if isinstance(error, NotListedError) else 409 if isinstance(error, JobError) else 422
+            return JSONResponse({"detail": builtin.without_folder(error)}, code)
+
+    return answer

@@ -35,9 +35,9 @@ class ImageControls:
     """The images that calibrating and refining generate. `read` takes the values of `inputs`."""
 
     def __init__(self) -> None:
-        defaults = CalibrationRequest()
+        defaults, hint = CalibrationRequest(), "One a line; empty for a built-in set"
         self.inputs = [
-            gr.Textbox(label="Calibration prompts", placeholder="One a line; empty for a built-in set", lines=2),
+            gr.Textbox(label="Calibration prompts", placeholder=hint, lines=2, elem_id="loragraft_prompts"),
             gr.Slider(64, 2048, defaults.size, step=64, label="Calibration size", elem_id="loragraft_size"),
             gr.Slider(1, 50, defaults.steps, step=1, label="Calibration steps", elem_id="loragraft_steps"),
         ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import threading
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -107,12 +108,14 @@ class SDNextHost(Host):
 class Session:
     """The loaded model's layers and its graft, shared by the `lora` network, the jobs and the status.
 
-    Its properties and `layer_counts` only read. The other methods are called under the WebUI's queue lock.
+    Its properties and `layer_counts` only read. The other methods are called under the WebUI's queue lock, except as
+    the WebUI's API loads or unloads a model. So those that replace the model or the graft have a lock of their own.
     """
 
     def __init__(self) -> None:
         self._model: Model | None = None
         self._graft: weakref.ref[ShellGraft] | None = None
+        self._lock = threading.RLock()
 
     @property
     def model(self) -> Model | None:
@@ -157,16 +160,17 @@ class Session:
         """Notice a model, a denoiser or a text encoder that was replaced."""
         from loragraft.layers.discovery import Model  # late, to keep the WebUI's start short
 
-        try:
-            host = SDNextHost()
-        except TypeError:  # nothing is loaded, or it is not made of torch modules (ONNX, a cloud service)
-            self.detach()
-            self._model = None
-            return
-        roots = host.components()
-        if self._model is None or not self._model.describes(roots):
-            self.detach()
-            self._model = Model(roots, host)
+        with self._lock:
+            try:
+                host = SDNextHost()
+            except TypeError:  # nothing is loaded, or it is not made of torch modules (ONNX, a cloud service)
+                self.detach()
+                self._model = None
+                return
+            roots = host.components()
+            if self._model is None or not self._model.describes(roots):
+                self.detach()
+                self._model = Model(roots, host)
 
     def adopt_loaded_model(self, choices: ValidatedOptions) -> None:
         """Attach as soon as a model is loaded, so that its first generation already counts towards calibration."""
@@ -189,9 +193,10 @@ class Session:
         builtin.own_capture.pause()
         if not self.denoiser_quantized:  # capturing would slow a denoiser that loragraft seldom hosts on
             settings = replace(settings, capture=False)
-        if (graft := self.graft) is None:
-            graft = ShellGraft(SDNextHost(), settings)
-            self._graft = weakref.ref(graft)
+        with self._lock:
+            if (graft := self.graft) is None:
+                graft = ShellGraft(SDNextHost(), settings)
+                self._graft = weakref.ref(graft)
         graft.settings = settings
         return graft
 
@@ -219,7 +224,8 @@ class Session:
         sd_models.unload_model_weights = detach_and_unload
 
     def detach(self) -> None:
-        graft = None if self._graft is None else self._graft()
-        self._graft = None
-        if graft is not None:
-            graft.detach()
+        with self._lock:
+            graft = None if self._graft is None else self._graft()
+            self._graft = None
+            if graft is not None:
+                graft.detach()

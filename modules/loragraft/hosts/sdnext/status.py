@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from loragraft import __version__
-from loragraft.hosts.sdnext import notices, preferences
+from loragraft.hosts.sdnext import builtin, notices, preferences
 from loragraft.hosts.sdnext.generation import Generation
 from loragraft.hosts.sdnext.jobs import JobBoard
 from loragraft.hosts.sdnext.network import Network
@@ -37,7 +37,8 @@ def status(network: Network, board: JobBoard) -> dict[str, Any]:
             session.catch_up(preferences.read())
     choices, model, running = preferences.read(), loaded_model(), board.running
     graft = session.graft if choices.enabled else None
-    basis = model, choices, shared.opts.lora_apply_te, session.calibration_id
+    adopted = None if session.model is None else model  # not one that is still loading
+    basis = adopted, choices, shared.opts.lora_apply_te, session.calibration_id
     return {
         "version": __version__,
         "checkpoint": None if model is None else model.name,
@@ -74,6 +75,8 @@ def _advice(session: Session, enabled: bool) -> str | None:
         return "loragraft is off, so SD.Next applies the adapters. Switch it on in Settings."
     if not session.denoiser_quantized:
         return "The denoiser is not quantized, so SD.Next applies the adapters unless they change a quantized layer."
+    if session.graft is None and builtin.has_adapters():
+        return "SD.Next applied the last request's adapters. loragraft takes over again with the next that it can host."
     return None
 
 
