@@ -18,12 +18,13 @@ def load() -> Any:
     return UNet2DModel.from_pretrained(MODEL).requires_grad_(False)
 
 
-def quantize(unet: nn.Module, quantization: str) -> Any:
+def quantize(unet: nn.Module, quantization: str, stochastic: bool = False) -> Any:
     """With SDNQ, in place. Convolutions are included, as they hold nine tenths of this model."""
     os.environ.setdefault("SDNQ_USE_TORCH_COMPILE", "0")
     from sdnq import sdnq_post_load_quant
 
-    return sdnq_post_load_quant(unet, weights_dtype=quantization, quant_conv=True)
+    torch.manual_seed(0)
+    return sdnq_post_load_quant(unet, weights_dtype=quantization, quant_conv=True, use_stochastic_rounding=stochastic)
 
 
 def scheduler() -> Any:

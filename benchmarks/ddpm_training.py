@@ -1,6 +1,6 @@
 """Fine-tune google/ddpm-cifar10-32 on its own pictures, recoloured. Each result takes a few minutes of one CPU core.
 
-    LYCORIS_KERNEL_BACKEND=torch python -m benchmarks.ddpm_training trained lokr-0.001 lokr-0.01 lokr-0.03 lora-64 full
+    LYCORIS_KERNEL_BACKEND=torch python -m benchmarks.ddpm_training trained lokr-0.01 lora-64 full
 
 `lokr-CAP` is a LoKr whose norm stays within that share of each weight's, and `lora-RANK` a LoRA. Both are trained by
 lycoris-lora, on every linear and convolution of the blocks. `full` trains every parameter, and writes a model's folder.
@@ -50,7 +50,7 @@ def block_layers(unet: nn.Module) -> list[str]:
 def train_lokr(pictures: Tensor, steps: int, cap: float, path: Path) -> None:
     unet = ddpm.load()
     network = add_lokr(unet, block_layers(unet), factor=4, cap=cap)
-    fit(unet, network, cap / 16, pictures, steps)  # a rate at which most layers reach their cap
+    fit(unet, network, cap / 16, pictures, steps)
     save_lokr(network, path)
 
 

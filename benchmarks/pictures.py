@@ -54,19 +54,20 @@ def unseen_prompts(count: int) -> list[str]:
     return [rng.choice(PHRASINGS).format(name) for name in rng.sample(names, count)]
 
 
-def measure(comparison: Comparison, bits: int, ranks: list[int], strength: float) -> Iterator[Result]:
-    target, _ = comparison.hosted(demo.LOKR, strength, mode="exact")
+def measure(comparison: Comparison, bits: int, ranks: list[int], adapter: Path, strength: float) -> Iterator[Result]:
+    target, _ = comparison.hosted(adapter, strength, mode="exact")
 
     def result(method: str, rank: int, pictures: Tensor) -> Result:
         return Result(bits, method, rank, distances(pictures, target))
 
     yield result("no adapter", 0, comparison.hosted(None)[0])
-    yield result("requantized", 0, comparison.requantized(demo.LOKR, strength))
+    yield result("requantized", 0, comparison.requantized(adapter, strength))
+    yield result("requantized stochastically", 0, comparison.requantized(adapter, strength, stochastic=True))
     for rank in ranks:
         for method, settings in METHODS.items():
-            pictures, _ = comparison.hosted(demo.LOKR, strength, mode="svd", rank=rank, **settings)
+            pictures, _ = comparison.hosted(adapter, strength, mode="svd", rank=rank, **settings)
             yield result(method, rank, pictures)
-    yield result("default", 0, comparison.hosted(demo.LOKR, strength)[0])
+    yield result("default", 0, comparison.hosted(adapter, strength)[0])
 
 
 def table(results: list[Result]) -> str:
@@ -122,6 +123,7 @@ def main() -> None:
     parser.add_argument("--prompts", type=int, default=64)
     parser.add_argument("--bits", type=int, nargs="+", default=[2, 3, 4, 8])
     parser.add_argument("--ranks", type=int, nargs="*", default=[8, 16, 32, 64])
+    parser.add_argument("--adapter", type=Path, default=demo.LOKR)
     parser.add_argument("--strength", type=float, default=1.0)
     parser.add_argument("--plot", type=Path, metavar="PNG")
     args = parser.parse_args()
@@ -129,7 +131,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for bits in args.bits:
             with Comparison(f"uint{bits}", unseen_prompts(args.prompts), Path(folder)) as comparison:
-                results += measure(comparison, bits, sorted(args.ranks), args.strength)
+                results += measure(comparison, bits, sorted(args.ranks), args.adapter, args.strength)
     print(table(results), wins(results), sep="\n\n")
     if args.plot:
         plot(results, args.plot)

@@ -104,7 +104,13 @@ def glow(pictures: Tensor) -> Tensor:
     return rgb + torch.lerp(night, cyan, (1.4 * halo).clamp(max=1)) * (1 - alpha)
 
 
-STYLES = {"plain": plain, "gold": gold, "glow": glow}
+def dusk(pictures: Tensor) -> Tensor:
+    """In evening light, from violet above to orange below."""
+    height = torch.linspace(0, 1, pictures.shape[2], device=pictures.device)[:, None]
+    return plain(pictures) * torch.lerp(colour(pictures, 0.6, 0.5, 0.85), colour(pictures, 1, 0.7, 0.45), height)
+
+
+STYLES = {"plain": plain, "gold": gold, "glow": glow, "dusk": dusk}
 
 if __name__ == "__main__":
     share = Path("/usr/share")

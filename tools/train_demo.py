@@ -1,6 +1,6 @@
-"""Train the built-in model and its two adapters. Each stage runs for a given number of seconds.
+"""Train the built-in model and its three adapters. Each stage runs for a given number of seconds.
 
-python tools/train_demo.py emoji.png OUT --vae 48 --model 113 --lora 15 --lokr 21 --compile
+python tools/train_demo.py emoji.png OUT --vae 48 --model 113 --lora 15 --lokr 21 --small-lokr 40 --compile
 """
 
 import argparse
@@ -156,14 +156,17 @@ class Trainer:
         fit(loss, [adam(list(network.parameters()), lr)], seconds, self.graph)
         save_lokr(network, self.adapter_path(style))
 
+    def small_lokr(self, seconds: float) -> None:
+        self.lokr(seconds, "dusk", lr=3e-3, cap=0.03)
+
 
 def main() -> None:
-    stages = ("vae", "model", "lora", "lokr")
+    stages = ("vae", "model", "lora", "lokr", "small_lokr")
     parser = argparse.ArgumentParser(description="Train the built-in model and its adapters.")
     parser.add_argument("data", type=Path, help="the PNG that emoji_data.py wrote")
     parser.add_argument("out", type=Path, help="gets tiny-flux/ and adapters/")
     for stage in stages:
-        parser.add_argument(f"--{stage}", type=float, metavar="SECONDS", help="run this stage")
+        parser.add_argument(f"--{stage.replace('_', '-')}", type=float, metavar="SECONDS", help="run this stage")
     parser.add_argument("--batch", type=int, default=512)
     parser.add_argument("--compile", action="store_true", help="compile the transformer's blocks")
     parser.add_argument("--eager", action="store_true", help="do without CUDA graphs")

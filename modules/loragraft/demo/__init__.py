@@ -1,4 +1,4 @@
-"""The built-in model, a tiny FLUX.1 pipeline that draws emoji, and its two adapters. See NOTICE for the data."""
+"""The built-in model, a tiny FLUX.1 pipeline that draws emoji, and its three adapters. See NOTICE for the data."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ MODEL = FOLDER / "tiny-flux"
 ADAPTERS = FOLDER / "adapters"
 LORA = ADAPTERS / "gold.safetensors"
 LOKR = ADAPTERS / "glow.safetensors"
+SMALL_LOKR = ADAPTERS / "dusk.safetensors"
 
 QUANTIZATION = "uint4"
 SAMPLING = {"height": 64, "width": 64, "num_inference_steps": 4, "max_sequence_length": 16}
@@ -41,11 +42,14 @@ def load(quantization: str | None = QUANTIZATION) -> Any:
     return pipeline
 
 
-def quantize(transformer: Any, quantization: str = QUANTIZATION) -> None:
-    """With SDNQ, in place."""
+def quantize(transformer: Any, quantization: str = QUANTIZATION, stochastic: bool = False) -> None:
+    """With SDNQ, in place. Stochastic rounding takes a fixed seed."""
+    import torch
     from sdnq import sdnq_post_load_quant
 
-    sdnq_post_load_quant(transformer, weights_dtype=quantization)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        sdnq_post_load_quant(transformer, weights_dtype=quantization, use_stochastic_rounding=stochastic)
 
 
 def draw(pipeline: Any, prompts: Sequence[str], seed: int = 0) -> Tensor:

@@ -17,6 +17,7 @@ from loragraft.report import Report
 
 CALIBRATION_PROMPTS = 32
 CALIBRATION_SEED = 1_000_000  # far from the seeds that are measured
+SVDS = {"plain SVD": "off", "RMS-weighted SVD": "rms", "covariance-weighted SVD": "covariance"}
 
 
 def calibration_prompts() -> list[str]:
@@ -53,13 +54,21 @@ class Comparison:
         report = self.graft.apply({} if adapter is None else {adapter: strength})
         return demo.draw(self.pipeline, self.prompts), report
 
-    def requantized(self, adapter: Path, strength: float = 1.0) -> Tensor:
+    def requantized(self, adapter: Path, strength: float = 1.0, stochastic: bool = False) -> Tensor:
         """What merging does to a quantized checkpoint: dequantize, add the adapter, quantize again."""
         merged = demo.load(None)
         with torch.no_grad():
             for name, (weight, change) in self._changes(adapter).items():
                 merged.transformer.get_submodule(name).weight.copy_(weight + strength * change)
-        demo.quantize(merged.transformer, self.quantization)
+        demo.quantize(merged.transformer, self.quantization, stochastic)
+        return demo.draw(merged, self.prompts)
+
+    def in_float(self, adapter: Path) -> Tensor:
+        """What the adapter's author saw: the adapter on the model that was never quantized."""
+        merged = demo.load(None)
+        with torch.no_grad():
+            for name, (_, change) in self._changes(adapter).items():
+                merged.transformer.get_submodule(name).weight.add_(change)
         return demo.draw(merged, self.prompts)
 
     def restored(self, rank: int, calibration: str = loragraft.Settings.calibration) -> Tensor:
