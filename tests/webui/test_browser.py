@@ -374,6 +374,7 @@ def test_a_strangers_long_names_stay_text_and_wrap(webui, page):
             page.shows("#lg-report", "keys are not used")
             page.shows("#lg-report .lg-table", "✓ exact")
             page.shows("#loragraft_page", "Delete calibration")
+            page.shows("#loragraft_restoring", "a LoRA that undoes quantization error")
     finally:
         page.raw.set_viewport_size({"width": 1400, "height": 1000})
         for file in files:
