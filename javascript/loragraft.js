@@ -38,7 +38,8 @@ window.loragraft = (() => {
   // While it shows other settings in their place, below the Generate button. Null if the screen is not open.
   function messageAnchor(screen) {
     const [prompt, generate] = [find(`#${screen}_prompt`), find(`#${screen}_generate_group`)];
-    if (prompt?.offsetParent) return prompt.closest('.split.main-prompt, [id$="_toprow"]') ?? prompt;
+    // In Standard the prompt itself has no box, so only its text area tells whether it is shown.
+    if (prompt?.querySelector('textarea').offsetParent) return prompt.closest('.split.main-prompt, [id$="_toprow"]') ?? prompt;
     return generate?.offsetParent ? generate.closest('.panel') : null;
   }
 

@@ -85,7 +85,8 @@ def test_a_text_encoder_is_extracted_and_what_did_not_change_is_not(model, tmp_p
 
 
 @pytest.mark.parametrize(
-    ("reader", "left_out"), [("diffusers", {"norm"}), ("kohya", {"norm", "bias", "outside"}), ("sdnext", {"bias"})]
+    ("reader", "left_out"),
+    [("diffusers", {"norm"}), ("kohya", {"norm", "bias", "outside"}), ("sdnext", {"norm", "bias"})],
 )
 def test_what_a_reader_cannot_take_is_named(reader, left_out, model, tmp_path, out):
     base = saved(model.state_dict(), tmp_path / "base.safetensors")

@@ -1,10 +1,11 @@
 """Models other than the built-in FLUX, with random weights. The stand-in can't load them: they need SDNEXT_DIR."""
 
 import os
+import shutil
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from loragraft import demo
 from tests.support.files import linears, write_lora
@@ -100,6 +101,24 @@ def test_either_text_encoder_gives_what_sdnexts_own_loader_gives(sdxl, name):
     assert (ours.fields["loragraft"], theirs.fields["loragraft"]) == ("exact", "left to SD.Next: loragraft is off")
     assert ours.distance(theirs) < 0.1 * ours.distance(base)
     assert sdxl.picture() == base
+
+
+def test_sdnexts_own_loader_reads_an_extracted_unets_norms(sdxl):
+    from loragraft.convert.conversion import Output
+    from loragraft.convert.extract import extract
+
+    base = sdxl.data / "models" / "Diffusers" / "tiny-sdxl"
+    tuned = shutil.copytree(base, base.with_name("tiny-sdxl-tuned"))
+    weights = load_file(base / "unet" / "diffusion_pytorch_model.safetensors")
+    weights |= {key: value * 1.5 for key, value in weights.items() if key.endswith("norm1.weight")}
+    weights |= {key: value + 0.01 for key, value in weights.items() if key.endswith(("to_v.weight", "conv2.weight"))}
+    save_file(weights, tuned / "unet" / "diffusion_pytorch_model.safetensors")
+    assert not extract(base, tuned, Output(sdxl.loras / "xl_found.safetensors", 4, reader="sdnext")).warnings
+    sdxl.post("refresh-checkpoints")
+    sdxl.reload(sdnq_quantize_weights=[])
+    before, found = sdxl.picture(), sdxl.picture("<lora:xl_found:1>")
+    sdxl.reload(sd_model_checkpoint="Diffusers/tiny-sdxl-tuned")
+    assert found.distance(sdxl.picture()) < 0.01 * found.distance(before)
 
 
 def test_a_refiner_leaves_the_base_models_adapters_alone(sdxl):

@@ -328,11 +328,11 @@ def test_extracting_a_fine_tune_gives_its_picture(spoiled, page):
     for name in {key.removeprefix("transformer.").partition(".lora_")[0] for key in gold}:
         up, down = (gold[f"transformer.{name}.lora_{side}.weight"].float() for side in "BA")
         weights[f"{name}.weight"] = weights[f"{name}.weight"] + 0.5 * up @ down
-    weights |= {key: value * 1.3 for key, value in weights.items() if key.endswith("norm_q.weight")}
     tuned = shutil.copytree(demo.MODEL, webui.data / "models" / "Diffusers" / "tiny-flux-tuned")
     save_file(weights, tuned / "transformer" / "diffusion_pytorch_model.safetensors")
     (webui.data / "models" / "UNET").mkdir(exist_ok=True)
-    weights["proj_out.bias"] = weights["proj_out.bias"] + 1  # SD.Next's own loader would add this to the weight
+    for unreadable in ("proj_out.bias", "transformer_blocks.0.attn.norm_q.weight"):  # by SD.Next's own loader
+        weights[unreadable] = weights[unreadable] + 1
     save_file(weights, webui.data / "models" / "UNET" / "gilt.safetensors")
 
     page.open_tab()
@@ -342,13 +342,13 @@ def test_extracting_a_fine_tune_gives_its_picture(spoiled, page):
     page.choose("base", "tiny-flux")
     page.choose("tuned", "UNET/gilt")
     page.press("extract", "extract", re.compile(r"Saved found.safetensors \(.*B, .*\) from UNET/gilt less"))
-    page.shows('[data-job="extract"]', re.compile("⚠ 1 change.*not in the file.*proj_out.bias"))
+    page.shows('[data-job="extract"]', re.compile("⚠ 2 changes are not in the file"))
 
     webui.reload(sd_model_checkpoint="Diffusers/tiny-flux-tuned", sdnq_quantize_weights=[])
     target = webui.picture()
     webui.reload(**CONFIG)
     assert webui.picture("<lora:found:1>").distance(target) < 0.5 * webui.base.distance(target)
-    if webui.real:  # its own loader, norms included
+    if webui.real:  # its own loader
         webui.reload(sdnq_quantize_weights=[])
         assert webui.picture("<lora:found:1>").distance(target) < 0.05
 

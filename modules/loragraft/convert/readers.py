@@ -145,6 +145,7 @@ class SDNextReader(LoraReader):
 
     def __init__(self, components: Components) -> None:
         self._prefixes = {"text_encoder": _first_encoder(components), "text_encoder_2": "te2"}
+        self._fluxes = {name for name, each in components.items() if "FluxTransformer" in each.class_name}
 
     def layers(self, component: Component, sites: Sequence[Site]) -> list[OutputLayer]:
         return in_diffusers_naming(component, sites)
@@ -156,6 +157,8 @@ class SDNextReader(LoraReader):
     def refusal(self, layer: OutputLayer) -> str | None:
         if layer.op == "parameter" and len(layer.shape) > 1:
             return "a loose parameter, which SD.Next can't change"
+        if layer.op == "parameter" and layer.target.site.component in self._fluxes:
+            return "a norm of FLUX, which SD.Next's own loader passes over"
         return super().refusal(layer)
 
     def caveats(self, components: Collection[Component], has_biases: bool, is_wider: bool) -> Iterator[str]:

@@ -59,6 +59,7 @@ def add_assets():
     folders = [folder.resolve() for folder in paths.extensions_dir.iterdir()]
     head = f"<script>{Path(__file__).with_name('ui.js').read_text()}</script>"
     head += "<style>.toast-wrap { display: none !important; }</style>"  # as in the default theme, Modern
+    head += "<style>#txt2img_prompt { display: contents; }</style>"  # as in Standard
     for folder in folders:
         head += "".join(f'<script defer src="file={js}"></script>' for js in sorted(folder.glob("javascript/*.js")))
         head += "".join(f'<link rel="stylesheet" href="file={css}">' for css in folder.glob("style.css"))
