@@ -91,7 +91,7 @@ class Page:
     def shows(self, within, text):
         """The text is on the screen, whole, with nothing over it and without hovering."""
         scope = self.find(within) if isinstance(within, str) else within
-        found = scope.locator("p, button, .lg-verdict, .label-wrap", has_text=text).last
+        found = scope.locator("p, button, .lg-verdict, .label-wrap > span", has_text=text).last
         expect(found).to_be_visible()
         self.until(lambda: found.evaluate(UNCOVERED))
 

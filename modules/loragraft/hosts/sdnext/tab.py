@@ -17,10 +17,10 @@ INSPECT = "(name) => { window.loragraft.inspect(name); }"
 
 def build(tasks: Tasks, conversions: Conversions) -> gr.Blocks:
     with gr.Blocks(analytics_enabled=False) as tab, gr.Row(elem_id="loragraft_page"):
-        with gr.Column(scale=3, min_width=420):
+        with gr.Column(scale=3):
             drawn_panel("report", "Last request")
             _inspector()
-        with gr.Column(scale=2, min_width=320):
+        with gr.Column(scale=2):
             drawn_panel("model", "Model")
             images = _calibration(tasks)
             conversion_forms.build(tasks.board, conversions, images)
