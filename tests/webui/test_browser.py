@@ -264,13 +264,14 @@ def test_export_and_restore_from_the_tab(spoiled, page):
 
 
 @pytest.mark.usefixtures("new_files_removed")
-def test_resizing_and_merging_need_no_model(spoiled, page):
+def test_resizing_and_merging_need_a_model_only_for_dora(spoiled, page):
     webui = spoiled
     stacked = webui.picture("<lora:triggered:0.5><lora:singles:0.25>")
     webui.post("unload-checkpoint")
     page.open_tab()
     page.unfold("resizing")
     page.fill("resize_name", "lean")
+    page.pick("resize_model", "Leave it out")
     page.choose("resize_file", "dora")
     page.press("resize", "resize", re.compile("✕ dora.safetensors.*choose 'Use it'"))
     page.choose("resize_file", "triggered")
@@ -294,6 +295,13 @@ def test_resizing_and_merging_need_no_model(spoiled, page):
     webui.reload()
     assert webui.picture("<lora:summed:1>").distance(stacked) < 0.5
 
+    webui.reload(sdnq_quantize_weights=[])
+    page.choose("resize_file", "dora")
+    page.fill("resize_name", "undora")
+    page.pick("resize_model", "Use it")
+    page.press("resize", "resize", "<lora:undora:1>")
+    assert webui.probe("traces") == 0 and webui.get("loragraft/status")["calibration"] is None
+
 
 @pytest.mark.usefixtures("new_files_removed")
 def test_resizing_with_the_model_refines_and_stops(webui, page):
@@ -314,7 +322,6 @@ def test_resizing_with_the_model_refines_and_stops(webui, page):
         page.pick("resize_model", use)
         page.press("resize", "resize", answer)
     page.press("resize_stop", "resize", "Stopped")
-    page.pick("resize_model", "Leave it out")
     assert not list(webui.loras.glob("*stopped*")) and webui.get("loragraft/status")["stored"] == []
     assert webui.picture() == webui.base and webui.probe("traces") == 0
     exact, plain, refined = (webui.picture(f"<lora:{name}:1>") for name in ("glow", "plain", "refined"))
