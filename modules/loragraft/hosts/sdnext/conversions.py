@@ -97,7 +97,7 @@ class Conversions:
 
         if not name:
             raise JobError("Choose the adapter to resize.")
-        return self._from_tags(job, [[name, "1"]], lambda uses: partial(resize, *parse(uses)), new)
+        return self._from_tags(job, [[name, "1"]], lambda uses: partial(resize, parse(uses)[0]), new)
 
     def merge(self, job: Job, prompt: str, new: NewLora) -> JobResult:
         """The sum of a prompt's tags. Its other words don't count."""
@@ -132,6 +132,8 @@ class Conversions:
             with any_graft(job, self._network) as graft:
                 request = Request(tags, 1, self._network.session.require_model(), text_encoders=True)
                 uses, warnings = request.uses(), request.warnings
+                if not uses:
+                    raise JobError("; ".join(warnings) or "Every tag is at strength 0: give one a strength.")
                 report = _convert(job, graft, of(uses), new, path, _trigger_words(uses))
         else:
             uses = _plain_uses(tags)
