@@ -49,6 +49,7 @@ STRIP_RANKS = 96
 """The most, over all of a strip's products, that fit in shared memory."""
 ROTATING = Tile(32, 256, 4, 1)
 """For Hadamard blocks of 256 columns. Narrower ones get a tile of the same area."""
+ROTATING_ON_AMD = ROTATING._replace(warps=8)
 VECTOR = Tile(4, 256, 1, 1)
 ROTATED_VALUES = 8
 WIDEST = 512
@@ -68,7 +69,8 @@ def widened(tile: Tile, columns: int) -> Tile:
 
 def weight_tile(columns: int, products: bool, crowded: bool, rotation: int) -> Tile:
     if rotation > CROWDED.width:
-        return ROTATING._replace(height=ROTATING.height * ROTATING.width // rotation, width=rotation)
+        tile = ROTATING_ON_AMD if torch.version.hip else ROTATING
+        return tile._replace(height=tile.height * tile.width // rotation, width=rotation)
     if rotation:
         return CROWDED
     if not products:
@@ -83,11 +85,11 @@ def fits_strips(
     hadamards, kroneckers, factored, gains = counts
     if factored or max(hadamards, kroneckers, gains) > 1 or (kroneckers and kronecker_run < KRONECKER_TILE):
         return False
-    if rotation and torch.version.hip:  # it would spill registers
-        return False
     if rank > strips.LONG or max(svd_rank, hadamard_rank) > strips.SHORT.value:
         return False
     ranks = rank + strips.SHORT.value * (bool(svd_rank) + 2 * hadamards)
+    if torch.version.hip:  # more would spill registers there
+        return not rotation and 0 < ranks <= strips.LONG
     return bool((ranks or rotation) and ranks <= STRIP_RANKS)
 
 
@@ -205,7 +207,7 @@ def vector_product(
 
 def _rotated(x: Tensor, size: int) -> Tensor:
     out, width = torch.empty_like(x, dtype=torch.float32), min(size, ROTATED_VALUES)
-    rotate_vectors[(x.numel() // width,)](out, x, size, width)
+    rotate_vectors[(x.numel() // width,)](out, x, size, width, enable_fp_fusion=True)
     return out
 
 
