@@ -1,6 +1,6 @@
 """Train the built-in model and its three adapters. Each stage runs for a given number of seconds.
 
-python tools/train_demo.py emoji.png OUT --vae 48 --model 113 --lora 15 --lokr 21 --small-lokr 40 --compile
+python tools/train_demo.py emoji.png OUT --vae 48 --model 113 --lora 15 --lokr 21 --small-lokr 21 --compile
 """
 
 import argparse

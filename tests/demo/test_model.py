@@ -74,27 +74,38 @@ def test_t5_built_from_clips_folder_is_the_trained_one(pipeline):
     torch.testing.assert_close(t5(ids)[0], pipeline.text_encoder_2(ids)[0])
 
 
-def with_peft(pipeline):
-    pipeline.load_lora_weights(load_file(demo.LORA))
+def with_peft(pipeline, path):
+    pipeline.load_lora_weights(load_file(path))
 
 
-def with_lycoris(pipeline):
+def with_lycoris(pipeline, path):
     from lycoris import create_lycoris_from_weights
 
-    network, _ = create_lycoris_from_weights(1.0, str(demo.LOKR), pipeline.transformer)
+    network, _ = create_lycoris_from_weights(1.0, str(path), pipeline.transformer)
     network.apply_to()
     network.float()
 
 
-@pytest.mark.parametrize(("path", "with_trainer"), [(demo.LORA, with_peft), (demo.LOKR, with_lycoris)])
-def test_a_hosted_adapter_draws_what_its_trainer_draws(path, with_trainer):
+@pytest.mark.parametrize(
+    ("path", "with_trainer", "least_distance"),
+    [(demo.LORA, with_peft, 100), (demo.LOKR, with_lycoris, 100), (demo.SMALL_LOKR, with_lycoris, 50)],
+)
+def test_a_hosted_adapter_draws_what_its_trainer_draws(path, with_trainer, least_distance):
     pipeline = demo.load(None)
     base = demo.draw(pipeline, PROMPTS)
     graft = loragraft.attach(pipeline, loragraft.Settings(mode="exact", capture=False))
     report = graft.apply({path: 1.0})
     hosted = demo.draw(pipeline, PROMPTS)
     graft.detach()
-    with_trainer(pipeline)
+    with_trainer(pipeline, path)
     assert len(report.layers) == 40 and not report.skipped
     assert distances(hosted, demo.draw(pipeline, PROMPTS)).max() < 0.1
-    assert distances(hosted, base).min() > 100, "the style is plain to see"
+    assert distances(hosted, base).min() > least_distance, "the style is plain to see"
+
+
+def test_the_small_adapter_changes_no_layer_by_over_three_percent():
+    from lycoris import create_lycoris_from_weights
+
+    network, _ = create_lycoris_from_weights(1.0, str(demo.SMALL_LOKR), demo.load(None).transformer)
+    shares = [layer.get_diff_weight()[0].float().norm() / layer.org_module[0].weight.norm() for layer in network.loras]
+    assert len(shares) == 40 and round(max(shares).item(), 4) <= 0.03

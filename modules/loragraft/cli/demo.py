@@ -1,4 +1,4 @@
-"""`loragraft demo`: ways of hosting a LoKr on the quantized built-in model, side by side."""
+"""`loragraft demo`: ways of hosting a small and a large LoKr on the quantized built-in model, side by side."""
 
 from __future__ import annotations
 
@@ -32,7 +32,10 @@ def run(args: argparse.Namespace) -> int:
 
     with tempfile.TemporaryDirectory() as folder:
         with Comparison(demo.QUANTIZATION, PROMPTS, Path(folder)) as comparison:
-            sections = [_adapter_section(comparison)]
+            sections = [
+                _adapter_section(comparison, demo.SMALL_LOKR, {"no adapter": comparison.hosted(None)[0]}),
+                _adapter_section(comparison, demo.LOKR, _compressed(comparison, demo.LOKR)),
+            ]
         with Comparison(COARSE, PROMPTS, Path(folder)) as comparison:
             sections.append(_restore_section(comparison))
     for heading, rows in sections:
@@ -45,25 +48,29 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _adapter_section(comparison: Comparison) -> tuple[str, list[Row]]:
-    def compressed(calibration: str) -> Tensor:
-        # Folded, because a branch would give the covariance method 8-bit factors of twice the rank.
-        return comparison.hosted(demo.LOKR, mode="svd", route="fold", rank=RANK, calibration=calibration)[0]
+def _compressed(comparison: Comparison, adapter: Path) -> dict[str, Tensor]:
+    from loragraft.demo.comparison import SVDS
 
-    target = "exact adapter"
-    by_default, report = comparison.hosted(demo.LOKR)
+    # Folded, because a branch would give the covariance method 8-bit factors of twice the rank.
+    return {
+        f"{label}, rank {RANK}": comparison.hosted(adapter, mode="svd", route="fold", rank=RANK, calibration=kind)[0]
+        for label, kind in SVDS.items()
+    }
+
+
+def _adapter_section(comparison: Comparison, adapter: Path, more_rows: dict[str, Tensor]) -> tuple[str, list[Row]]:
+    target = "float model with the adapter"
+    by_default, report = comparison.hosted(adapter)
     choice = "stays exact" if all(layer.exact for layer in report.layers) else "compresses"
     pictures = {
-        "no adapter": comparison.hosted(None)[0],
-        target: comparison.hosted(demo.LOKR, mode="exact")[0],
-        "merged and requantized": comparison.requantized(demo.LOKR),
-        f"plain SVD, rank {RANK}": compressed("off"),
-        f"RMS-weighted SVD, rank {RANK}": compressed("rms"),
-        f"covariance-weighted SVD, rank {RANK}": compressed("covariance"),
+        target: comparison.in_float(adapter),
         f"loragraft's default ({choice})": by_default,
+        "merged, rounded to nearest": comparison.requantized(adapter),
+        "merged, rounded stochastically": comparison.requantized(adapter, stochastic=True),
+        **more_rows,
     }
-    size = comparison.relative_size(demo.LOKR)
-    heading = f"A LoKr on the {comparison.quantization} model. Its size is {size:.1%} of the weights' norm."
+    size = comparison.relative_size(adapter)
+    heading = f"The LoKr '{adapter.stem}', {size:.1%} of the weights' norm, on the {comparison.quantization} model"
     return heading, _rows(pictures, target)
 
 
@@ -73,8 +80,9 @@ def _restore_section(comparison: Comparison) -> tuple[str, list[Row]]:
         target: demo.draw(demo.load(None), PROMPTS),
         comparison.quantization: comparison.hosted(None)[0],
         f"{comparison.quantization} with restore, rank {RANK}": comparison.restored(RANK),
+        f"{demo.QUANTIZATION}, without restore": demo.draw(demo.load(), PROMPTS),
     }
-    return "Restore: winning back what quantization lost", _rows(pictures, target)
+    return "Restore wins back part of what quantization lost. More bits win back more.", _rows(pictures, target)
 
 
 def _rows(pictures: dict[str, Tensor], target: str) -> list[Row]:
@@ -83,7 +91,7 @@ def _rows(pictures: dict[str, Tensor], target: str) -> list[Row]:
 
     def note(label: str) -> str:
         return (
-            "the target" if label == target else f"distance {distances(pictures[label], pictures[target]).mean():.2f}"
+            "the target" if label == target else f"distance {distances(pictures[label], pictures[target]).mean():.1f}"
         )
 
     return [Row(label, note(label), each) for label, each in pictures.items()]
