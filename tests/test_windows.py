@@ -1,6 +1,6 @@
 """What Windows does differently: code pages, and files that can't be replaced or deleted while they are open.
 
-These pass everywhere, need only torch, and are the part of `python tools/run.py windows` that CI runs.
+These need only torch, and are the part of `python tools/run.py windows` that CI runs.
 """
 
 import os
@@ -77,3 +77,18 @@ def test_an_export_replaces_a_file_that_is_on(folder):
     graft.apply({folder / NAME: 1})
     torch.testing.assert_close(model(x), both, atol=1e-3, rtol=0)
     assert {path.name for path in folder.iterdir()} == {NAME, "lokr.safetensors"}
+
+
+@pytest.mark.skipif(os.name != "nt", reason="other systems replace an open file")
+def test_an_export_over_a_file_that_another_program_holds_says_so_and_loses_nothing(folder):
+    model = mlp()
+    graft = attach(model, capture=False)
+    write_lora(folder / NAME, model, ["0"])
+    before = (folder / NAME).read_bytes()
+    graft.apply({folder / NAME: 0.5})
+    with (
+        (folder / NAME).open("rb"),
+        pytest.raises(loragraft.AdapterError, match="猫 style.*another program has it open"),
+    ):
+        graft.export(folder / NAME, overwrite=True)
+    assert [path.read_bytes() for path in folder.iterdir()] == [before]

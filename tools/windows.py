@@ -20,8 +20,9 @@ TESTS = (
     "tests/test_windows.py",
     *(f"tests/adapters/test_{name}.py" for name in ("bad_input", "odd_files", "inspect", "threads")),
     *(f"tests/calibration/test_{name}.py" for name in ("files", "store", "background", "command")),
-    *(f"tests/convert/test_{name}.py" for name in ("export", "formats", "restore", "commands")),
-    *(f"tests/demo/test_{name}.py" for name in ("tags", "generate")),
+    *(f"tests/convert/test_{name}.py" for name in ("export", "formats", "restore", "merge", "extract", "commands")),
+    *(f"tests/demo/test_{name}.py" for name in ("tags", "generate", "models")),
+    "--deselect=tests/convert/test_restore.py::test_every_quantizer",  # of the quantizers, only SDNQ and GGUF are here
 )
 ENVIRONMENT = {
     "WINEPREFIX": str(FOLDER / "prefix"),

@@ -184,6 +184,7 @@ def test_many_slow_patterns_share_one_budget(flux, tmp_path, monkeypatch):
         graft.apply({path: 1.0})
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Windows replaces no file that is being read")
 def test_a_file_replaced_in_mid_read_is_not_mixed_with_its_successor(flux, tmp_path, monkeypatch):
     monkeypatch.setattr("loragraft.files.tensors.BATCH_BYTES", 1)
     with attach(flux) as graft:

@@ -1,6 +1,7 @@
 """The commands that write a LoRA, on the built-in model."""
 
 import re
+import shutil
 
 import pytest
 from safetensors.torch import load_file
@@ -14,12 +15,18 @@ from tests.support.models import error
 PROMPTS = ["a cat", "a rocket"]
 
 
+def load_a_copy(pipeline, file):
+    """diffusers keeps a file mapped, and Windows then lets nobody replace it."""
+    copy = shutil.copy(file, file.with_name("copy.safetensors"))
+    pipeline.load_lora_weights(copy.parent, weight_name=copy.name)
+
+
 def test_an_exported_stack_draws_the_same_picture_in_diffusers(out, capsys):
     assert main(["export", f"{demo.LOKR}:0.5", str(demo.LORA), "--quantize", "none", "-o", str(out)]) == 0
     assert "exact" in capsys.readouterr().out
     ours, theirs = demo.load(None), demo.load(None)
     loragraft.attach(ours, loragraft.Settings(mode="exact", capture=False)).apply({demo.LOKR: 0.5, demo.LORA: 1})
-    theirs.load_lora_weights(out.parent, weight_name=out.name)
+    load_a_copy(theirs, out)
     assert error(demo.draw(theirs, PROMPTS), demo.draw(ours, PROMPTS)) < 1e-3
 
     assert main(["export", str(demo.LOKR), "-o", str(out)]) == 1
@@ -34,7 +41,7 @@ def test_resize_and_merge_need_no_model_and_say_the_size(out, capsys):
     assert f"{out.stat().st_size / 1e6:.1f} MB; a lower --rank" in said.out and "it would have" in said.err
     ours, theirs = demo.load(None), demo.load(None)
     loragraft.attach(ours, loragraft.Settings(mode="exact", capture=False)).apply({demo.LOKR: 0.5, demo.LORA: 1})
-    theirs.load_lora_weights(out.parent, weight_name=out.name)
+    load_a_copy(theirs, out)
     assert error(demo.draw(theirs, PROMPTS), demo.draw(ours, PROMPTS)) < 1e-2
     assert (
         main(["resize", str(demo.LORA), "--keep", "0.9", "--save-dtype", "bfloat16", "--overwrite", "-o", str(out)])

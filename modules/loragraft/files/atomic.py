@@ -25,11 +25,19 @@ def write_atomically(path: Path, tensors: dict[str, Tensor], metadata: dict[str,
             os.fsync(file.fileno())
         if not overwrite and os.path.lexists(path):  # it may have appeared since the caller looked
             raise FileExistsError(path)
-        temporary.replace(path)
+        _replace(path, temporary)
     except SafetensorError as error:
         raise OSError(f"{path} can't be written: {error}") from error
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def _replace(path: Path, temporary: Path) -> None:
+    try:
+        temporary.replace(path)
+    except PermissionError as error:  # Windows replaces no file that a program has open or mapped
+        remedy = "another program has it open, or it is read-only; close that program, or choose another name"
+        raise PermissionError(error.errno, remedy, str(path)) from error
 
 
 def is_temporary(path: Path) -> bool:
