@@ -88,7 +88,7 @@ def test_an_export_over_a_file_that_another_program_holds_says_so_and_loses_noth
     graft.apply({folder / NAME: 0.5})
     with (
         (folder / NAME).open("rb"),
-        pytest.raises(loragraft.AdapterError, match="猫 style.*another program has it open"),
+        pytest.raises(PermissionError, match=r"another program has it open.*猫 style"),
     ):
         graft.export(folder / NAME, overwrite=True)
     assert [path.read_bytes() for path in folder.iterdir()] == [before]
