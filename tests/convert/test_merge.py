@@ -14,11 +14,13 @@ from loragraft.convert import conversion, factoring
 from loragraft.convert.conversion import Output
 from loragraft.convert.merge import merge, resize
 from loragraft.convert.naming import NeedsModel
+from loragraft.deltas import LowRank, Weighting
 from loragraft.files import tensors as tensor_files
 from loragraft.graft import ShellGraft
 from loragraft.host import DiffusersHost
 from loragraft.hosting.request import parse
 from loragraft.settings import READERS
+from loragraft.solver import Solution, leading
 from tests.convert.support import FUSED, effect, write_kohya_flux
 from tests.convert.test_loaders import unet
 from tests.support import oracles
@@ -26,6 +28,8 @@ from tests.support.files import linears, write_lokr, write_lora
 from tests.support.models import error, run_flux, snapshot, tiny_flux
 
 Q = "transformer_blocks.0.attn.to_q"
+CPU = torch.device("cpu")
+"""Where the solver is exact, and takes one layer at a time."""
 
 
 @pytest.fixture
@@ -52,11 +56,21 @@ def test_a_resized_file_keeps_its_keys_and_dtype_and_is_the_best_of_its_rank(mod
         assert lost == pytest.approx(float(energies[3:].sum() / energies.sum()), abs=1e-4)
 
 
+def test_unsorted_directions_are_cut_to_the_best():
+    torch.manual_seed(0)
+    up, down, root = torch.linalg.qr(torch.randn(40, 8)).Q, torch.randn(8, 30), torch.rand(30)
+    kept = leading(Solution(LowRank(up, down), 0.5), 3, Weighting(root))
+    energies = torch.linalg.svdvals(down * root).square()
+    share = float(energies[:3].sum() / energies.sum())
+    assert kept.retained == pytest.approx(0.5 * share, abs=1e-5)
+    assert error(kept.factors.dense() * root, up @ down * root) ** 2 == pytest.approx(1 - share, abs=1e-5)
+
+
 @pytest.mark.parametrize("write", [partial(write_lora, rank=16), write_lokr])
 def test_keep_gives_each_layer_the_least_rank_that_keeps_the_share(write, model, source, out, monkeypatch):
     monkeypatch.setattr(factoring, "FIRST_RANK", 4)  # so that the LoKr needs second and third attempts
     deltas = write(source, model, linears(model, "transformer_blocks.0.ff.") + linears(model, "attn.to_q"))
-    report, found = resize(source, Output(out, keep=0.8, reader="diffusers")), effect(model, out, deltas)
+    report, found = resize(source, Output(out, keep=0.8, reader="diffusers"), device=CPU), effect(model, out, deltas)
     assert len(report.layers) == len(deltas)
     for layer in report.layers:
         energies = torch.linalg.svdvals(deltas[layer.name]).square()
@@ -173,7 +187,10 @@ def test_files_are_read_as_the_work_goes(model, tmp_path, out, monkeypatch):
     write_lora(a, model, names)
     write_lokr(b, model, names)
     merge(
-        parse({a: 1, b: 1}), Output(out, rank=2), progress=lambda done, total: counts.append((done, total, len(read)))
+        parse({a: 1, b: 1}),
+        Output(out, rank=2),
+        progress=lambda done, total: counts.append((done, total, len(read))),
+        device=CPU,
     )
     assert [count[:2] for count in counts] == [(done + 1, len(names)) for done in range(len(names))]
     assert all(groups <= 2 * (done + 2) for done, _, groups in counts)

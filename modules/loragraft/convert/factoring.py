@@ -10,7 +10,7 @@ import torch
 
 from loragraft.convert.changes import SummedChange
 from loragraft.deltas import LowRank, Term, Weighting
-from loragraft.solver import Problem, Solution, solve_stream, strongest
+from loragraft.solver import Problem, Solution, leading, solve_stream, strongest
 
 FIRST_RANK, GROWTH = 64, 4
 """For a share to keep, a dense change is solved at this rank, and then at so many times the last until it is met."""
@@ -53,6 +53,8 @@ def factorize(
                 continue
             weighting, device = setting(change)
             start = limit if keep is None or limit <= 2 * FIRST_RANK else FIRST_RANK
+            if device.type == "cuda":  # it solves for a multiple of 8 anyway, and `leading` cuts that down better
+                start = min(-(-start // 8) * 8, own, full)
             yield _Attempt(change, Problem(terms, weighting, start, device), limit)
 
     firsts, retries = first_attempts(), deque[_Attempt]()
@@ -65,7 +67,8 @@ def factorize(
             elif not solution.factors.rank:
                 finish(attempt.change, None, None)
             else:
-                kept = solution if keep is None else strongest(solution, keep, problem.weighting)
+                kept = leading(solution, attempt.limit, problem.weighting)
+                kept = kept if keep is None else strongest(kept, keep, problem.weighting)
                 finish(attempt.change, kept, problem.weighting)
             del attempt, problem, solution  # or a dense change would stay alive while the next is made
         if not retries:  # those from the solver's last batches came too late for its stream

@@ -12,6 +12,6 @@ No inverse of S is taken, so dead channels and outliers can't blow up.
 
 from loragraft.solver.driver import solve, solve_stream
 from loragraft.solver.problem import Problem, Solution
-from loragraft.solver.truncation import strongest, weighted
+from loragraft.solver.truncation import leading, strongest, weighted
 
-__all__ = ["Problem", "Solution", "solve", "solve_stream", "strongest", "weighted"]
+__all__ = ["Problem", "Solution", "leading", "solve", "solve_stream", "strongest", "weighted"]

@@ -1,4 +1,4 @@
-"""Cutting a solution down to the ranks that a share of the energy needs."""
+"""Cutting a solution down to a rank, or to the ranks that a share of the energy needs."""
 
 from __future__ import annotations
 
@@ -25,6 +25,18 @@ def strongest(
     if rank >= factors.rank:
         return solution
     return Solution(LowRank(factors.up[:, order[:rank]], factors.down[order[:rank]]), float(retained[rank - 1]))
+
+
+def leading(solution: Solution, rank: int, weighting: Weighting | None) -> Solution:
+    """The best `rank` directions within a solution. A GPU's are only roughly sorted, so its first are not those."""
+    if solution.factors.rank <= rank:
+        return solution
+    up, down = solution.factors.up.float(), solution.factors.down.float()
+    seen = weighted(down, weighting).double()
+    energies, turn = torch.linalg.eigh(seen @ seen.T)
+    turn = turn.flip(1)[:, :rank].float()
+    share = float(energies[-rank:].sum() / energies.sum())
+    return Solution(LowRank(up @ turn, turn.T @ down), solution.retained * share)
 
 
 def weighted(matrix: Tensor, weighting: Weighting | None) -> Tensor:
