@@ -11,7 +11,7 @@ from loragraft import AdapterError, Settings
 from loragraft.convert.conversion import Output
 from loragraft.convert.extract import extract
 from tests.convert.support import FUSED
-from tests.convert.test_loaders import TOKENS, clip
+from tests.convert.test_loaders import TOKENS, clip, unet
 from tests.demo.test_single_file import write_gguf
 from tests.support.models import error, run_flux, tiny_flux
 
@@ -93,9 +93,15 @@ def test_what_a_reader_cannot_take_is_named(reader, left_out, model, tmp_path, o
     tuned = saved(fine_tuned(model).state_dict(), tmp_path / "tuned.safetensors")
     report = extract(base, tuned, Output(out, rank=3, reader=reader))
     assert {word for word in ("norm", "bias", "outside") for each in report.skipped if word in each.reason} == left_out
-    assert "not in the file" in report.warnings[0]
-    differences = {key.rpartition(".")[2] for key in load_file(out) if ".diff" in key}
-    assert differences == ({"diff"} if reader == "sdnext" else set())
+    assert "not in the file" in report.warnings[0] and not any(".diff" in key for key in load_file(out))
+
+
+def test_sdnext_gets_a_unets_norms_without_their_biases(tmp_path, out):
+    model = unet()
+    model.save_pretrained(tmp_path / "base")
+    fine_tuned(model).save_pretrained(tmp_path / "tuned")
+    extract(tmp_path / "base", tmp_path / "tuned", Output(out, rank=3, reader="sdnext"))
+    assert {key.rpartition(".")[2] for key in load_file(out) if ".diff" in key} == {"diff"}
 
 
 @pytest.mark.parametrize("storage", ["Q8_0", "float8_e4m3fn"])
