@@ -12,7 +12,6 @@ import random
 import runpy
 import statistics
 import tempfile
-import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -67,8 +66,9 @@ def error(comfy: ComfyUI, formats: Sequence[str]) -> None:
         print(f"| {format} | " + " | ".join(f"{each:.2%}" for each in errors) + " |", flush=True)
 
 
-def speed(comfy: ComfyUI, formats: Sequence[str], steps: int = 20, rounds: int = 3) -> None:
+def speed(comfy: ComfyUI, formats: Sequence[str], steps: int = 12, rounds: int = 3) -> None:
     """Medians of a step, and of the sampler's whole run after a change of strength, at 1024 × 1024."""
+    comfy.poll_seconds = 0.25  # each answer holds up the sampler's Python
     norms = {name: (shape, 1.0) for name, shape in WEIGHTS["full_size_linears"]().items()}
     paths = [comfy.loras / f"random{seed}.safetensors" for seed in range(4)]
     files = [path.name if path.exists() else write_lora(path, norms, seed) for seed, path in enumerate(paths)]
@@ -77,10 +77,10 @@ def speed(comfy: ComfyUI, formats: Sequence[str], steps: int = 20, rounds: int =
         """A step and the run, in milliseconds."""
         measured = probe("Disturb", model=model, action="measure")
         latent = sample(measured, Node("RandomConditioning"), steps=steps, size=1024)
-        started = time.perf_counter()
-        (messages,) = comfy.values(probe("Messages", after=latent))
-        seconds = [data["seconds"] for event, data in messages if event == "step"]
-        return 1000 * statistics.median(seconds), 1000 * (time.perf_counter() - started)
+        run = comfy.run(probe("Messages", after=latent))
+        times = {event: data["timestamp"] for event, data in run.history["status"]["messages"]}
+        seconds = [data["seconds"] for event, data in run.values[0] if event == "step"]
+        return 1000 * statistics.median(seconds), times["execution_success"] - times["execution_start"]
 
     def chain(model: Node, loader: Callable[..., Node], count: int) -> Node:
         for name in files[:count]:

@@ -62,6 +62,8 @@ class Run:
 
 
 class ComfyUI:
+    poll_seconds = 0.03
+
     def __init__(self, base, real, arguments=()):
         self.base, self.real = base, real
         self.folder = Path(os.environ["COMFYUI_DIR"]) if real else HERE / "standin"
@@ -125,7 +127,7 @@ class ComfyUI:
         while not (result := condition()):
             assert self.process.poll() is None, self.log.read_text(errors="replace")[-4000:]
             assert time.monotonic() < deadline, "ComfyUI didn't answer in time"
-            time.sleep(0.03)
+            time.sleep(self.poll_seconds)
         return result
 
     def run(self, *outputs):
