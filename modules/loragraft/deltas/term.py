@@ -125,7 +125,8 @@ class Term(ABC):
 
     @property
     def tensors(self) -> list[Tensor]:
-        held = [part for name in self.parts if (part := getattr(self, name)) is not None]
+        parts = [getattr(self, name) for name in self.parts]  # torch 2.11 can't trace `:=` in a comprehension
+        held = [part for part in parts if part is not None]
         return [tensor for part in held for tensor in ([part] if isinstance(part, Tensor) else part.tensors)]
 
     @property

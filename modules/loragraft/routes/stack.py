@@ -60,7 +60,8 @@ class DeviceStack:
 
     def map(self, change: Callable[[Tensor], Tensor]) -> DeviceStack:
         """This stack with every tensor replaced, those in a subclass's fields too."""
-        return type(self)(**{name: _mapped(value, change) for name, value in vars(self).items()})
+        names = type(self).__match_args__  # torch 2.11 can't trace `vars` of a frozen dataclass
+        return type(self)(*[_mapped(getattr(self, name), change) for name in names])
 
     @property
     def tensors(self) -> list[Tensor]:
