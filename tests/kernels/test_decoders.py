@@ -20,7 +20,7 @@ pytestmark = pytest.mark.usefixtures("kernels")
 BF16, F16 = torch.bfloat16, torch.float16
 
 
-def check(case):
+def check(case, *more):
     """A vector takes the kernel that multiplies, a LoRA walks strips where they fit, and a narrow LoKr takes tiles."""
     route = case.layer.routes[0]
     eye, step = torch.eye(case.size[1], device=DEVICE, dtype=case.dtype), torch.finfo(case.dtype).eps
@@ -30,7 +30,7 @@ def check(case):
         assert error(case.module(x), case.expected_output(changes, x)) < 0.6 * step
     if case.module.bias is not None:
         case.module.bias.data = torch.zeros_like(case.module.bias)
-    for changes in ([case.low_rank(4, size)], [case.kronecker((2, case.size[1] // 8), strength=size)]):
+    for changes in ([case.low_rank(4, size)], [case.kronecker((2, case.size[1] // 8), strength=size)], *more):
         with case.hosting(route, changes), case.without_own_forward():
             found, expected = case.module(eye).T, case.expected(changes)
             assert error(found, expected) < 0.45 * step
@@ -40,7 +40,9 @@ def check(case):
 @pytest.mark.parametrize(("name", "dtype"), [*zip(GGUF_FORMATS, cycle([BF16, F16]))])
 def test_gguf(name, dtype):
     columns = 768 if name == "Q6_K" else 512 if name[-1] in "KS" else 192  # 3 blocks: rows start inside a word
-    check(gguf_case(10, columns, name, dtype))
+    case = gguf_case(10, columns, name, dtype)
+    in_strips = [[case.hadamard(2, 2, float(case.base.std()))]] if name in ("Q4_K", "Q5_K") else []  # their LoRA isn't
+    check(case, *in_strips)
 
 
 @pytest.mark.parametrize("name", ["Q4_0", "Q8_0"])
@@ -121,7 +123,8 @@ def bitsandbytes_case(rows, columns, quant_type, nested, dtype):
 
 @pytest.mark.parametrize(("quant_type", "nested", "dtype"), [("nf4", True, BF16), ("fp4", False, F16)])
 def test_bitsandbytes(quant_type, nested, dtype):
-    check(bitsandbytes_case(10, 128, quant_type, nested, dtype))
+    case = bitsandbytes_case(10, 128, quant_type, nested, dtype)
+    check(case, [case.kronecker((2, 2), strength=0.1)])
 
 
 @pytest.mark.parametrize(("storage", "dtype"), [(torch.float8_e4m3fn, BF16), (torch.float8_e5m2, F16)])

@@ -326,7 +326,7 @@ def test_a_new_stack_or_shape_compiles_nothing():
         return [len(each.adapted_weight.device_caches[DEVICE.index][0]) for each in (strips, weight)]
 
     small, large = Case(640, 1280), Case(3000, 3072)
-    compiled = run(small, [small.low_rank(4), small.kronecker((4, 4))])
+    compiled = run(small, [small.low_rank(4), small.kronecker((8, 8))])
     assert run(large, [large.low_rank(100), large.kronecker((8, 8)), large.kronecker((2, 2))]) == compiled
     compiled = run(small, [small.low_rank(4)])
     assert run(large, [large.low_rank(8), large.low_rank(20)]) == compiled

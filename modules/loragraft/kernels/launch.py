@@ -47,11 +47,14 @@ STRIP_TILES = 6
 """Longer strips spread the cost of their start, and shorter ones keep all of a large card busy."""
 STRIP_RANKS = 96
 """The most, over all of a strip's products, that fit in shared memory."""
+SCATTERED_SCALES = ("Q4_K", "Q5_K")
+"""These take four reads for each scale. A LoRA on them is faster in tiles of `ONE_PRODUCT` than in strips."""
 ROTATING = Tile(32, 256, 4, 1)
 """For Hadamard blocks of 256 columns. Narrower ones get a tile of the same area."""
 ROTATING_ON_AMD = ROTATING._replace(warps=8)
 VECTOR = Tile(4, 256, 1, 1)
 ROTATED_VALUES = 8
+"""Of an input vector, by one program."""
 WIDEST = 512
 """Of a `STREAMING` or `VECTOR` tile. A wider one reads fewer scales and addresses for each value."""
 MIX = Tile(8, 1024, 4, 1)
@@ -81,7 +84,7 @@ def weight_tile(columns: int, products: bool, crowded: bool, rotation: int) -> T
 def fits_strips(
     rank: int, svd_rank: int, rotation: int, hadamard_rank: int, kronecker_run: int, counts: Sequence[int]
 ) -> bool:
-    """Whether there are products, but so few that `strips` can hold them. Each takes at least a short one's room."""
+    """Whether the products are so few that `strips` can hold them. Each takes at least a short one's room."""
     hadamards, kroneckers, factored, gains = counts
     if factored or max(hadamards, kroneckers, gains) > 1 or (kroneckers and kronecker_run < KRONECKER_TILE):
         return False
@@ -89,8 +92,16 @@ def fits_strips(
         return False
     ranks = rank + strips.SHORT.value * (bool(svd_rank) + 2 * hadamards)
     if torch.version.hip:  # more would spill registers there
-        return not rotation and 0 < ranks <= strips.LONG
-    return bool((ranks or rotation) and ranks <= STRIP_RANKS)
+        return not rotation and ranks <= strips.LONG
+    return bool(ranks <= STRIP_RANKS)
+
+
+def faster_in_strips(format: str, products: bool, counts: Sequence[int], ptx: bool) -> bool:
+    if counts[TermKind.HADAMARD]:
+        return True
+    if counts[TermKind.KRONECKER]:
+        return products or ptx
+    return products and format not in SCATTERED_SCALES
 
 
 @cache
@@ -133,25 +144,27 @@ def adapted_weight(
         svd = (svd_up.contiguous(), svd_down, svd_down.shape[0], *svd_down.stride())
     rank = 0 if up is None else up.shape[1]
     low_rank = (None,) * 4 if up is None else (up, down, rank_strengths, rank)
+    products, ptx = up is not None or svd_up is not None, format == LEVELS and _compiles_to_ptx()
     in_strips = run >= strips.SHORTEST_RUN and not columns % STRIP.width
+    in_strips = in_strips and faster_in_strips(format, products or bool(rotation), counts, ptx)
     if in_strips and fits_strips(rank, svd[2] or 0, rotation, hadamard_rank, kronecker_run, counts):
         tile = STRIP_ON_AMD if torch.version.hip else STRIP
         tiles, steps = columns // tile.width, rotation // tile.width if rotation > tile.width else STRIP_TILES
         # Without PTX, only the factors are prefetched, or Triton would send each level through shared memory.
-        ptx = format == LEVELS and _compiles_to_ptx()
+        stages = tile.stages if ptx or format != LEVELS else None
         with _current(codes.device):
             strips.adapted_weight[math.ceil(tiles / steps), math.ceil(rows / tile.height)](
                 out, *stored, rows, tiles, steps, *svd, *low_rank, factors, table, strengths,
                 *decoder, rotation, max(rank, strips.SHORT.value),
                 counts[TermKind.HADAMARD], counts[TermKind.KRONECKER], counts[TermKind.GAIN],
-                tile.height, tile.width, tile.stages if ptx or format != LEVELS else None, ptx,
+                tile.height, tile.width, stages, ptx,
                 num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=True,
             )  # fmt: skip
         return out
     second_product = bool(counts[TermKind.HADAMARD] or counts[TermKind.FACTORED_KRONECKER])
     tile = weight_tile(
         columns,
-        products=second_product or up is not None or svd_up is not None,
+        products=second_product or products,
         crowded=second_product or bool(counts[TermKind.KRONECKER]) or run < strips.SHORTEST_RUN,
         rotation=rotation,
     )
@@ -199,7 +212,7 @@ def vector_product(
             svd_hidden, None if svd_up is None else svd_up.contiguous(), 0 if svd_up is None else svd_up.shape[1],
             gains, bias, hidden, up, strengths, 0 if up is None else up.shape[1],
             None if addend is None else addend.contiguous(),
-            format, bits, exponent, run, tile.height, tile.width, tile.stages,
+            format, bits, exponent, run, tile.height, tile.width,
             num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=True,
         )  # fmt: skip
     return out

@@ -18,12 +18,12 @@ def product(
     out, x, codes, scales, zeros, levels, group, scale_stride, rows, columns,
     svd_hidden, svd_up, svd_rank, gains, bias, hidden, up, strengths, rank, addend,
     FORMAT: tl.constexpr, BITS: tl.constexpr, EXPONENT: tl.constexpr, RUN: tl.constexpr,
-    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, STAGES: tl.constexpr,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
     """`launch.vector_product` gives the formula."""
     row, token = tl.program_id(0) * HEIGHT + tl.arange(0, HEIGHT), tl.program_id(1)
     total = tl.full((HEIGHT, WIDTH), 0.0, tl.float32)
-    for first in tl.range(0, columns, WIDTH, num_stages=STAGES):
+    for first in range(0, columns, WIDTH):
         word, scale, zero = load_stored(
             codes, scales, zeros, row, first, rows, columns, group, scale_stride, FORMAT, BITS, WIDTH, RUN
         )
