@@ -81,5 +81,6 @@ def webui(server):
 def spoiled(server):
     """The same, for a test that leaves the model or its calibration changed."""
     yield server
+    server.post("unload-checkpoint")  # first, since that saves an unfinished capture
     shutil.rmtree(server.calibrations, ignore_errors=True)
     server.reload(**CONFIG)

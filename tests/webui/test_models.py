@@ -69,7 +69,7 @@ def test_offload(spoiled, mode):
         assert spoiled.picture("<lora:gold:1>", settings={"loragraft_route": route}).distance(spoiled.gold) < 0.05
     assert spoiled.picture("<lora:gold:1@0,1@1>").distance(spoiled.gold) < 0.05
     assert spoiled.picture() == spoiled.base
-    assert calibration(spoiled)["progress"] > 0
+    assert 0 < calibration(spoiled)["progress"] < 0.5  # 16 of 48 forwards
 
 
 def test_an_unloaded_model_is_freed(spoiled):
