@@ -91,6 +91,7 @@ class Steps:
         self.setup, self.bench, self.folder = setup, bench, folder
         if not setup.triton:
             mock.patch.object(devices, "has_matrix_units", return_value=False).start()
+            devices.runs_kernels.cache_clear()
             mock.patch.object(sdnq.common, "use_torch_compile", False).start()
             torch.compiler.set_stance("force_eager")
         if setup.consumer:

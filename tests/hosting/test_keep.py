@@ -179,7 +179,6 @@ def test_factors_that_threads_bring_to_the_host_are_the_solvers(path, monkeypatc
     model = nn.Sequential(*(float_linear(1024, 1024, seed=seed) for seed in range(40))).to("cuda", dtype)
     write_lokr(path, model, map(str, range(40)))
     monkeypatch.setattr(download, "SLAB_BYTES", 1 << 20)
-    monkeypatch.setattr(download, "WAITING_BYTES", 1 << 20)
     x, outputs = torch.randn(9, 1024, device="cuda", dtype=dtype), []
     for to_host in (download.Downloader.to_host, lambda self, tensor: tensor.cpu()):
         monkeypatch.setattr(download.Downloader, "to_host", to_host)

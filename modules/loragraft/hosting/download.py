@@ -1,7 +1,7 @@
 """Bringing the solver's results to the host while it goes on solving.
 
-`Tensor.cpu` spends most of its time on the first touch of each new page, on one thread, within the driver. So here
-several threads touch the pages first, and the driver only copies.
+`Tensor.cpu` spends most of its time on the first touch of each new page, within the driver, and a model has a thousand
+factors. So here they travel in a few large slabs, whose pages a thread touches first.
 """
 
 from __future__ import annotations
@@ -14,11 +14,10 @@ import numpy
 import torch
 from torch import Tensor
 
-THREADS = 8
 SLAB_BYTES = 64 << 20
 """Tensors are cut from blocks of this size, for which numpy asks Linux for huge pages."""
-WAITING_BYTES = 256 << 20
-"""The most that results may hold of the GPU while they wait for their copy."""
+WAITING_SLABS = 4
+"""The most that may be on the GPU while they wait for their copy. Each has a thread."""
 ALIGNMENT = 64
 
 
@@ -29,52 +28,52 @@ class Downloader:
     """
 
     def __init__(self) -> None:
-        self._pool = ThreadPoolExecutor(THREADS)
-        self._waiting: deque[tuple[Future[None], int]] = deque()
-        self._waiting_bytes = 0
+        self._pool = ThreadPoolExecutor(WAITING_SLABS)
+        self._waiting: deque[Future[None]] = deque()
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
         self._slab = numpy.empty(0, numpy.uint8)
+        self._sources: list[Tensor] = []
+        self._used = 0
 
     def __enter__(self) -> Downloader:
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        self._pool.shutdown(cancel_futures=error is not None)
-        if error is None:
-            self._wait_until(0)
+        with self._pool:
+            if error is None:
+                self._send_slab()
+                self._wait_until(0)
 
     def to_host(self, tensor: Tensor) -> Tensor:
         if not tensor.is_cuda or not tensor.numel():
             return tensor.cpu()
-        if tensor.device not in self._streams:
-            self._streams[tensor.device] = torch.cuda.Stream(tensor.device)
-        pages = self._allocate(tensor.nbytes)
-        copy = torch.from_numpy(pages).view(tensor.dtype).view(tensor.shape)
-        source = tensor.contiguous()
-        ready = torch.cuda.current_stream(tensor.device).record_event()
-        future = self._pool.submit(_fill, pages, copy, source, ready, self._streams[tensor.device])
-        self._waiting.append((future, tensor.nbytes))
-        self._waiting_bytes += tensor.nbytes
-        self._wait_until(WAITING_BYTES)
-        return copy
+        size, padding = tensor.nbytes, -tensor.nbytes % ALIGNMENT
+        if self._used + size + padding > len(self._slab) or tensor.device != self._sources[0].device:
+            self._send_slab()
+            self._slab = numpy.empty(max(size + padding, SLAB_BYTES), numpy.uint8)
+        source = tensor.contiguous().view(-1).view(torch.uint8)
+        self._sources += [source, source.new_zeros(padding)] if padding else [source]
+        start, self._used = self._used, self._used + size + padding
+        return torch.from_numpy(self._slab[start : start + size]).view(tensor.dtype).view(tensor.shape)
 
-    def _allocate(self, size: int) -> numpy.ndarray:
-        if len(self._slab) < size:
-            self._slab = numpy.empty(max(size, SLAB_BYTES), numpy.uint8)
-        pages, self._slab = self._slab[:size], self._slab[-(-size // ALIGNMENT) * ALIGNMENT :]
-        return pages
+    def _send_slab(self) -> None:
+        if not self._sources:
+            return
+        self._wait_until(WAITING_SLABS - 1)
+        source, pages = torch.cat(self._sources), self._slab[: self._used]
+        self._sources, self._used = [], 0
+        if source.device not in self._streams:
+            self._streams[source.device] = torch.cuda.Stream(source.device)
+        ready = torch.cuda.current_stream(source.device).record_event()
+        self._waiting.append(self._pool.submit(_fill, pages, source, ready, self._streams[source.device]))
 
-    def _wait_until(self, size: int) -> None:
-        while self._waiting_bytes > size:
-            future, copied = self._waiting.popleft()
-            future.result()
-            self._waiting_bytes -= copied
+    def _wait_until(self, count: int) -> None:
+        while len(self._waiting) > count:
+            self._waiting.popleft().result()
 
 
-def _fill(
-    pages: numpy.ndarray, copy: Tensor, source: Tensor, ready: torch.cuda.Event, stream: torch.cuda.Stream
-) -> None:
+def _fill(pages: numpy.ndarray, source: Tensor, ready: torch.cuda.Event, stream: torch.cuda.Stream) -> None:
     pages[:: mmap.PAGESIZE].fill(0)
     with torch.cuda.stream(stream):  # on the solver's own, it would wait for the next batch and hold that up
         stream.wait_event(ready)
-        copy.copy_(source)
+        torch.from_numpy(pages).copy_(source)
