@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from loragraft.deltas import Weighting
+from loragraft.deltas import SketchWeighting, Weighting
 
 if TYPE_CHECKING:
     from loragraft.routes.layer import Layer
@@ -75,21 +75,14 @@ class Statistic:
         """
         return min(MAX_SHRINKAGE, max(1.0, COLUMNS / self.samples))
 
-    def weighting(self, kind: str, device: torch.device | None = None) -> Weighting | None:
-        """S for "rms" or "covariance". The latter is the former if there is no sketch."""
-        peak = float(self.rms.max())
-        if self.tokens < MIN_TOKENS or not peak:
+    def weighting(self, kind: str, note: str | None = None) -> Weighting | None:
+        """S for "rms" or "covariance". The latter is the former if there is no sketch. `note` goes into its source."""
+        if self.tokens < MIN_TOKENS or not self.rms.max():
             return None
-        rms = self.rms.to(device)
+        suffix = f" ({note})" if note else ""
         if kind == "rms" or self.codes is None or self.scales is None:
-            return Weighting(rms, source="rms")
-        unit = self.codes.to(device).float().mul_(self.scales.to(device))
-        squares = (rms / peak).square()
-        unexplained = (1 - torch.linalg.vector_norm(unit, dim=1).square()).clamp_min(0)
-        # Where most channels were silent, as after a ReLU on narrow data, the median is no floor at all.
-        typical = torch.maximum(squares.median(), 0.01 * squares.mean())
-        root = (squares * unexplained + self.shrinkage * typical).sqrt() * peak
-        return Weighting(root, unit.mul_(rms[:, None]), source="covariance")
+            return Weighting(self.rms, source=f"rms{suffix}")
+        return SketchWeighting(self.rms, self.codes, self.scales, self.shrinkage, f"covariance{suffix}")
 
 
 @dataclass(frozen=True, eq=False)
@@ -181,16 +174,13 @@ def layer_key(component_fingerprint: str, name: str) -> str:
     return f"{component_fingerprint}/{name}"
 
 
-def weighting_for(
-    layer: Layer, calibration: Calibration | None, kind: str, device: torch.device | None = None
-) -> Weighting | None:
-    """How to weight a compression on this layer under the setting `kind`; None for plain SVD."""
+def weighting_for(layer: Layer, calibration: Calibration | None, kind: str) -> Weighting | None:
+    """How to weight a compression on this layer under the setting `kind`, on the CPU; None for plain SVD."""
     if kind == "off":
         return None
     statistic = None if calibration is None else calibration.of(layer)
-    weighting = None if statistic is None else statistic.weighting(kind, device)
+    weighting = None if statistic is None else statistic.weighting(kind, layer.input_note)
     if weighting is not None:
-        label = layer.input_note
-        return replace(weighting, source=f"{weighting.source} ({label})") if label else weighting
+        return weighting
     estimate = layer.estimated_input_rms()
-    return None if estimate is None else Weighting(estimate.to(device or "cpu", torch.float32), source="smoothing")
+    return None if estimate is None else Weighting(estimate.to("cpu", torch.float32), source="smoothing")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -180,7 +180,7 @@ def weighting_of(site: LayerSite, calibration: Calibration | None, kind: str) ->
     if len(found) == 1:
         return found[0]
     bases = [each.root.new_zeros(len(each.root), 0) if each.basis is None else each.basis for each in found]
-    return replace(found[0], root=torch.cat([each.root for each in found]), basis=torch.block_diag(*bases))
+    return Weighting(torch.cat([each.root for each in found]), torch.block_diag(*bases), found[0].source)
 
 
 def _tensors(layer: LayerFactors, with_bias: bool) -> tuple[Tensor, Tensor, Tensor | None]:

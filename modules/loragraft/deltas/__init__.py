@@ -6,7 +6,7 @@ from loragraft.deltas.factored import Dense, Hadamard, Kronecker
 from loragraft.deltas.relative import BlockDiagonal, Chain, Diagonal, MixesParts, Relative
 from loragraft.deltas.site import Component, Site
 from loragraft.deltas.term import Framed, LowRank, Term
-from loragraft.deltas.weighting import Weighting
+from loragraft.deltas.weighting import SketchWeighting, Weighting
 
 __all__ = [
     "Axis",
@@ -24,6 +24,7 @@ __all__ = [
     "MixesParts",
     "Relative",
     "Site",
+    "SketchWeighting",
     "Term",
     "Weighting",
 ]

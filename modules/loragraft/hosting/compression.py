@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -112,7 +113,7 @@ def _first_try(job: CompressionJob, calibration: Calibration | None, settings: S
     terms = tuple(term.bind(job.weight) for term in job.terms)
     # The weighting stays on the CPU: the solver moves it, and falls back to the CPU if memory runs out.
     weighting = weighting_for(job.layer, calibration, settings.calibration)
-    packs = weighting is not None and weighting.basis is not None and can_pack(job, settings)
+    packs = weighting is not None and weighting.basis_width > 0 and can_pack(job, settings)
     rank = max(job.rank, PackedLowRank.rank_within(job.rank, terms[0].shape)) if packs else job.rank
     share = _energy_share(terms, [term.bind(job.weight) for term in job.kept], weighting) if job.kept else 1.0
     problem = Problem(terms, weighting, rank, job.layer.device)
@@ -132,6 +133,7 @@ def can_pack(job: CompressionJob, settings: Settings) -> bool:
     return job.prefers(_meta_packed_factors(shape, 2 * job.rank))
 
 
+@lru_cache
 def _meta_packed_factors(shape: tuple[int, int], rank: int) -> PackedLowRank:
     factors = meta_factors(shape, rank).to(dtype=torch.int8)
     return PackedLowRank(factors.up, factors.down, torch.empty(rank, device="meta"))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import torch
 
@@ -129,6 +129,7 @@ class Planner:
         return min(costs, key=lambda pair: pair[0], default=None)
 
 
+@lru_cache
 def meta_factors(shape: tuple[int, int], rank: int) -> LowRank:
     """Factors without values, to ask a route what they would cost."""
     return LowRank(torch.empty(shape[0], rank, device="meta"), torch.empty(rank, shape[1], device="meta"))

@@ -18,6 +18,7 @@ from loragraft.routes.placement import DepartureWatch, Placement
 from loragraft.routes.residency import Residency
 from loragraft.routes.strengths import Strengths
 from loragraft.solver.precision import no_autocast
+from loragraft.solver.upload import upload
 
 
 def padded_rank(rank: int) -> int:
@@ -152,8 +153,7 @@ class Stack:
 def _joined(factors: list[Tensor], dim: int, rank: int, device: torch.device, dtype: torch.dtype) -> Tensor | None:
     if not factors:
         return None
-    queued = device.type == "cuda"  # where a copy from pageable memory is safe without waiting for it
-    factors = [factor.to(device, non_blocking=queued).to(dtype) for factor in factors]
+    factors = [upload(factor, device).to(dtype) for factor in factors]
     if missing := rank - sum(factor.shape[dim] for factor in factors):
         factors.append(factors[0].new_zeros((factors[0].shape[0], missing) if dim else (missing, factors[0].shape[1])))
     return torch.cat(factors, dim) if len(factors) > 1 else factors[0].contiguous()

@@ -35,7 +35,8 @@ def signature(problem: Problem) -> Hashable:
     """Problems that agree in this can share a batch."""
     kind = cheapest_form(problem)
     single = len(problem.terms) == 1
-    return problem.device, problem.shape, problem.rank, problem.basis_width, single, kind, kind.form(problem.terms)
+    basis = (type(problem.weighting), problem.basis_width) if problem.basis_width else None
+    return problem.device, problem.shape, problem.rank, basis, single, kind, kind.form(problem.terms)
 
 
 def batch_size(problem: Problem, workspace: int) -> int:

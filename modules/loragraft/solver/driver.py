@@ -91,8 +91,8 @@ def _simplified(problem: Problem) -> Problem:
         raise ValueError("a problem needs at least one term, and terms of one shape")
     if problem.rank < 1:
         raise ValueError(f"rank must be at least 1, not {problem.rank}")
-    if problem.weighting is not None and problem.weighting.root.shape != problem.shape[1:]:
-        raise ValueError(f"a weighting of {len(problem.weighting.root)} channels can't weight a {problem.shape} delta")
+    if problem.weighting is not None and problem.weighting.channels != problem.shape[1]:
+        raise ValueError(f"a weighting of {problem.weighting.channels} channels can't weight a {problem.shape} delta")
     if all(term.scale for term in problem.terms):
         return problem
     return replace(problem, terms=[term for term in problem.terms if term.scale] or [_rank_zero(problem)])

@@ -35,11 +35,12 @@ class Problem:
 
     @property
     def basis_width(self) -> int:
-        return 0 if self.weighting is None or self.weighting.basis is None else self.weighting.basis.shape[1]
+        return 0 if self.weighting is None else self.weighting.basis_width
 
     def nbytes(self) -> int:
-        """The memory that its terms and its weighting's basis hold."""
-        return 4 * self.basis_width * self.shape[1] + sum(term.nbytes() for term in self.terms)
+        """The memory that its terms and its weighting hold."""
+        weighting = () if self.weighting is None else self.weighting.stored
+        return sum(tensor.nbytes for tensor in weighting) + sum(term.nbytes() for term in self.terms)
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from loragraft.deltas import Weighting
 from loragraft.solver.delta_batch import DeltaBatch, padded_stack
 from loragraft.solver.precision import bmm_float32
 from loragraft.solver.problem import Problem
@@ -22,12 +23,7 @@ class SecondMomentBatch:
     def __init__(
         self, problems: Sequence[Problem], deltas: DeltaBatch, size: int, dtype: torch.dtype, device: torch.device
     ) -> None:
-        even = torch.ones(problems[0].shape[1], dtype=torch.float32, device=device)
-        weightings = [problem.weighting for problem in problems]
-        root = padded_stack([even if each is None else each.root for each in weightings], size, torch.float32, device)
-        bases = [each.basis for each in weightings if each is not None and each.basis is not None]
-        basis = padded_stack(bases, size, dtype, device) if problems[0].basis_width else None
-
+        root, basis = _stacked(problems, size, dtype, device)
         peak = root.abs().amax(1) if basis is None else torch.maximum(root.abs().amax(1), basis.abs().amax((1, 2)))
         _divide(root, basis, peak)
         self.energy = (deltas.column_energies() * root.square()).sum(1)
@@ -69,6 +65,17 @@ class SecondMomentBatch:
             along = self._basis.double().mT @ wide
             gram += along.mT @ along
         return gram
+
+
+def _stacked(
+    problems: Sequence[Problem], size: int, dtype: torch.dtype, device: torch.device
+) -> tuple[Tensor, Tensor | None]:
+    """The problems' roots in float32 and their bases in `dtype`, as new tensors."""
+    even = Weighting(torch.ones(problems[0].shape[1], dtype=torch.float32, device=device))
+    weightings = [problem.weighting or even for problem in problems]
+    columns = zip(*(weighting.stored for weighting in weightings), strict=False)  # an empty basis is as none
+    root, basis = weightings[0].expand(*(padded_stack(column, size, None, device) for column in columns))
+    return root.float(), basis.to(dtype) if basis is not None and problems[0].basis_width else None
 
 
 def _divide(root: Tensor, basis: Tensor | None, sizes: Tensor) -> None:
