@@ -20,6 +20,7 @@ from torch.nn import functional
 
 from loragraft.kernels import decoders, matmul, mix, sketch, strips, vector, weight
 from loragraft.kernels.codes import LEVELS
+from loragraft.kernels.dispatch import cached
 from loragraft.kernels.packing import KRONECKER_RUN, KRONECKER_TILE, TermKind
 from loragraft.kernels.rotation import rotate_vectors
 
@@ -153,7 +154,7 @@ def adapted_weight(
         # Without PTX, only the factors are prefetched, or Triton would send each level through shared memory.
         stages = tile.stages if ptx or format != LEVELS else None
         with _current(codes.device):
-            strips.adapted_weight[math.ceil(tiles / steps), math.ceil(rows / tile.height)](
+            cached(strips.adapted_weight, math.ceil(tiles / steps), math.ceil(rows / tile.height))(
                 out, *stored, rows, tiles, steps, *svd, *low_rank, factors, table, strengths,
                 *decoder, rotation, max(rank, strips.SHORT.value),
                 counts[TermKind.HADAMARD], counts[TermKind.KRONECKER], counts[TermKind.GAIN],
@@ -169,7 +170,7 @@ def adapted_weight(
         rotation=rotation,
     )
     with _current(codes.device):
-        weight.adapted_weight[math.ceil(columns / tile.width), math.ceil(rows / tile.height)](
+        cached(weight.adapted_weight, math.ceil(columns / tile.width), math.ceil(rows / tile.height))(
             out, *stored, rows, columns, *svd, *low_rank,
             factors, table, strengths, *[count or None for count in counts], sum(counts[: TermKind.GAIN]),
             *decoder, rotation, min(kronecker_run, KRONECKER_RUN), tile.height, tile.width,
@@ -207,7 +208,7 @@ def vector_product(
     with _current(x.device):
         x = _rotated(x.contiguous(), rotation) if rotation else x.contiguous()
         svd_hidden = None if svd_down is None else functional.linear(x.to(svd_down.dtype), svd_down)
-        vector.product[math.ceil(rows / tile.height), len(x)](
+        cached(vector.product, math.ceil(rows / tile.height), len(x))(
             out, x, _word_aligned(codes), scales, zeros, levels, *grouping, rows, columns,
             svd_hidden, None if svd_up is None else svd_up.contiguous(), 0 if svd_up is None else svd_up.shape[1],
             gains, bias, hidden, up, strengths, 0 if up is None else up.shape[1],
