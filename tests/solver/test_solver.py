@@ -7,6 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from loragraft.calibration.statistics import Statistic
 from loragraft.deltas import Dense, Hadamard, Kronecker, LowRank, Weighting
 from loragraft.solver import Problem, driver, single, solve, solve_stream
 from loragraft.solver import batched as batched_solver
@@ -277,6 +278,24 @@ def test_values_that_are_not_finite_are_refused(bad):
     matrix[1, 2] = bad
     with pytest.raises(ValueError, match="NaN or infinity"):
         solved([Dense(matrix)])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_sketches_expanded_in_a_batch_weight_as_each_alone_does(device, batched):
+    def sketched(seed):
+        random = torch.Generator().manual_seed(seed)
+        rms = torch.randn(SHAPE[1], generator=random).exp() * 10**seed
+        basis = torch.randn(SHAPE[1], 8, generator=random) * rms[:, None] / 4
+        return Statistic.packed(999, 8 * (1 + seed), rms, basis).weighting("covariance")
+
+    sketches = [sketched(seed) for seed in range(3)]
+    plain = [Weighting(each.root, each.basis) for each in sketches]
+    terms = delta("lokr", *SHAPE, 0)
+    solutions = solve([Problem(terms, each, 32, torch.device(device)) for each in (*sketches, *plain)])
+    for sketch, found, expected in zip(sketches, solutions, solutions[3:], strict=False):
+        assert found.retained == pytest.approx(expected.retained, abs=2e-3)
+        lost, least = losses(Problem(terms, sketch, 32, CPU), found)
+        assert lost < 1.03 * least
 
 
 @pytest.mark.gpu
