@@ -12,7 +12,7 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor
 
-from loragraft.deltas import LowRank
+from loragraft.deltas import LowRank, SketchWeighting
 from loragraft.solver.delta_batch import DeltaBatch, DenseBatch, KroneckerBatch, cheapest_form, scale_of
 from loragraft.solver.problem import Problem, Solution
 from loragraft.solver.second_moments import SecondMomentBatch
@@ -35,7 +35,7 @@ def signature(problem: Problem) -> Hashable:
     """Problems that agree in this can share a batch."""
     kind = cheapest_form(problem)
     single = len(problem.terms) == 1
-    basis = (type(problem.weighting), problem.basis_width) if problem.basis_width else None
+    basis = problem.basis_width, problem.basis_width and isinstance(problem.weighting, SketchWeighting)
     return problem.device, problem.shape, problem.rank, basis, single, kind, kind.form(problem.terms)
 
 
