@@ -72,6 +72,8 @@ def _scales_directly(dequantizer: Any, codes: Tensor) -> bool:
 def _scaled_codes(module: Any, dtype: torch.dtype) -> Tensor:
     """(out, in), computed in the scales' dtype and rounded once to `dtype`."""
     dequantizer, codes, scale = module.sdnq_dequantizer, module.weight, module.scale
+    if dequantizer.weights_dtype == "uint4" and dequantizer.quantized_weight_shape[-1] % 2 == 0:
+        return _scaled_nibbles(module, dtype)
     if dequantizer.is_packed:
         library = _sdnq_module(dequantizer.__module__, "dequantizer")
         unpack = library.unpack_int if dequantizer.is_integer else library.unpack_float
@@ -83,6 +85,16 @@ def _scaled_codes(module: Any, dtype: torch.dtype) -> Tensor:
         torch.addcmul(module.zero_point, codes, scale, out=weight)
     else:
         torch.mul(codes, scale, out=weight)
+    return weight.view(module.out_features, module.in_features)
+
+
+def _scaled_nibbles(module: Any, dtype: torch.dtype) -> Tensor:
+    """Each half of a byte is scaled into its own columns, which spares SDNQ's pass that interleaves them."""
+    pairs = module.weight.view(*module.sdnq_dequantizer.quantized_weight_shape[:-1], -1)
+    weight = pairs.new_empty((*pairs.shape, 2), dtype=dtype)
+    even, odd = weight.unbind(-1)
+    torch.addcmul(module.zero_point, pairs & 15, module.scale, out=even)
+    torch.addcmul(module.zero_point, pairs >> 4, module.scale, out=odd)
     return weight.view(module.out_features, module.in_features)
 
 
