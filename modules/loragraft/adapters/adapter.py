@@ -18,6 +18,7 @@ from loragraft.adapters.scales import Scales
 from loragraft.adapters.summary import family_names, notes
 from loragraft.adapters.target_rows import RowSpan, TargetRows
 from loragraft.deltas import Component, Delta, Site
+from loragraft.deltas.extreme import extreme
 from loragraft.errors import NothingFits
 from loragraft.files.header import Header
 from loragraft.files.tensors import MetaTensorReader, TensorReader
@@ -64,7 +65,7 @@ class Adapter:
         `order` sorts them. It must give one number to the layers of one target.
         """
         bindings = self._bindings if order is None else sorted(self._bindings, key=lambda b: order(b.target.site))
-        return self._by_site(bindings, TensorReader(self._contents.header), max_rank)
+        return self._by_site(bindings, TensorReader(self._contents.header, extreme), max_rank)
 
     def outline(self) -> Iterator[tuple[Site, Delta]]:
         """The same terms on the meta device. No value is read, so all-zero groups are among them."""

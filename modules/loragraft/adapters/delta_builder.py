@@ -56,6 +56,7 @@ class DeltaBuilder:
             configs,
             self.scales,
             tensors,
+            self.reader.measured,
             self.warn,
             outline,
         )

@@ -23,6 +23,7 @@ class GroupValues:
 
     shape: that of the weight that the group was trained on.
     name: the module's dotted path, which a PEFT config's patterns are matched against.
+    extremes: the `extreme` of those tensors for which the reader has found it already.
     outline: the tensors are on the meta device, so have no values to check.
     last_scale: what `scale` last gave; an extraction's remainder is scaled alike.
     """
@@ -35,6 +36,7 @@ class GroupValues:
     configs: Sequence[PeftConfig]
     scales: Scales
     tensors: Mapping[str, Tensor]
+    extremes: Mapping[str, float]
     warn: Callable[[str], None]
     outline: bool
     last_scale: float = 1.0
@@ -54,9 +56,11 @@ class GroupValues:
     def read(self, role: str) -> Tensor:
         key = self.group.roles[role].key
         tensor = self.tensors[key]
-        # The value of largest size tells at once whether the tensor has NaN or infinity, or only zeros.
-        if tensor.is_floating_point() and not self.outline and self._checked(key, extreme(tensor)) == 0:
-            self._zero.add(role)
+        if tensor.dtype.is_floating_point and not self.outline:
+            # The value of largest size tells at once whether the tensor has NaN or infinity, or only zeros.
+            largest = self.extremes[key] if key in self.extremes else extreme(tensor)
+            if self._checked(key, largest) == 0:
+                self._zero.add(role)
         return tensor
 
     def any_zero(self, *roles: str) -> bool:

@@ -16,15 +16,21 @@ from loragraft.files.pickles import load_pickle
 THREADS, THREAD_BYTES = 4, 4_000_000
 """At most THREADS read at once, one per THREAD_BYTES: filling new memory is about half of a LoRA's first use."""
 BATCH_BYTES = 64_000_000
+MEASURED_DTYPES = ("bfloat16", "float16", "float32")
 PendingRead = Callable[[], dict[str, Tensor]]
 """Waits for a batch that is being read, and gives its values."""
 
 
 class TensorReader:
-    """Reads the tensors that a Header lists, to the CPU, for adapters and for a restore's reference."""
+    """Reads the tensors that a Header lists, to the CPU, for adapters and for a restore's reference.
 
-    def __init__(self, header: Header) -> None:
-        self._header = header
+    measure: run by the reading threads on the 16- and 32-bit floats that they read, while those are in the cache.
+    measured: its results, by key.
+    """
+
+    def __init__(self, header: Header, measure: Callable[[Tensor], float] | None = None) -> None:
+        self.measured: dict[str, float] = {}
+        self._header, self._measure = header, measure
         self._unpickled: dict[str, Tensor] | None = None
 
     def read(self, entries: Iterable[TensorInfo]) -> dict[str, Tensor]:
@@ -65,6 +71,8 @@ class TensorReader:
                 file.seek(entry.start)
                 if file.readinto(raw.numpy()) != entry.size:  # type: ignore[arg-type]
                     raise damaged(self._header.path, f"cut short within {entry.key!r}")
+                if self._measure is not None and entry.size and entry.dtype in MEASURED_DTYPES:
+                    self.measured[entry.key] = self._measure(raw.view(getattr(torch, entry.dtype)))
 
     def _from_pickle(self, entries: list[TensorInfo]) -> dict[str, Tensor]:
         with self._opened():
