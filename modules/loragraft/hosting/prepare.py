@@ -128,14 +128,8 @@ class AdapterCache:
             adapters.extend(self._get_or_prepare(entry, model, settings, calibration, progress) for entry in entries)
         finally:
             self._trim(in_use=adapters)
+            self._return_dropped_memory()
         return adapters
-
-    def return_dropped_memory(self) -> None:
-        """Call it after a switch too: an adapter that left the cache lives on for as long as it is mounted."""
-        living = [reference for reference in self._dropped if reference() is not None]
-        if len(living) < len(self._dropped):
-            return_freed_memory()
-        self._dropped = living
 
     def _get_or_prepare(
         self,
@@ -168,7 +162,13 @@ class AdapterCache:
                 kept, total = kept + 1, total + size
             else:
                 self._dropped.append(weakref.ref(self._entries.pop(key)[1]))
-        self.return_dropped_memory()
+
+    def _return_dropped_memory(self) -> None:
+        """An adapter that left the cache lives on while it is mounted, so its memory may go back a request later."""
+        living = [reference for reference in self._dropped if reference() is not None]
+        if len(living) < len(self._dropped):
+            return_freed_memory()
+        self._dropped = living
 
 
 def weighting_key(calibration: Calibration | None, settings: Settings) -> tuple[str, str] | None:
