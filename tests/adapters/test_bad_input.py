@@ -17,7 +17,7 @@ from tests.adapters.helpers import attach, hollow_file, noise, pair, raw_file, s
 from tests.support import oracles
 from tests.support.models import tiny_flux
 
-Q, K = "transformer_blocks.0.attn.to_q", "transformer_blocks.0.attn.to_k"
+Q, K, V = (f"transformer_blocks.0.attn.to_{part}" for part in "qkv")
 
 
 def written(folder, content, name="bad.safetensors"):
@@ -187,12 +187,13 @@ def test_many_slow_patterns_share_one_budget(flux, tmp_path, monkeypatch):
 @pytest.mark.skipif(os.name == "nt", reason="Windows replaces no file that is being read")
 def test_a_file_replaced_in_mid_read_is_not_mixed_with_its_successor(flux, tmp_path, monkeypatch):
     monkeypatch.setattr("loragraft.files.tensors.BATCH_BYTES", 1)
+    tensors = pair(K)[0] | pair(Q)[0] | pair(V)[0]  # the second is read while the first is given out
     with attach(flux) as graft:
-        deltas = adapters.resolve(lora(tmp_path), graft.model.components).deltas()
+        deltas = adapters.resolve(save(tmp_path, tensors), graft.model.components).deltas()
     next(deltas)
-    lora(tmp_path, {"alpha": 1.0})
+    save(tmp_path, tensors | {f"{Q}.alpha": 1.0})
     with pytest.raises(AdapterError, match="changed while"):
-        next(deltas)
+        list(deltas)
 
 
 def test_a_fault_on_a_reading_thread_is_the_same_refusal(flux, tmp_path, monkeypatch):

@@ -157,7 +157,8 @@ def test_family_on_the_fused_route(tmp_path, kernels, family):  # noqa: F811
 def test_the_table_has_every_kind_route_and_family_and_no_other():
     tested = {(kind.kind, route) for kind in KINDS.values() for route in kind.routes}
     assert set(table()) == tested | {(KINDS[name].kind, "fused") for name in FUSED}
-    assert {kind for kind, _ in tested} == {kind.kind for kind in kinds.KINDS}
+    only_in_comfyui = {"comfy-quantized"}  # tests/comfyui/test_layers.py has every family on it
+    assert {kind for kind, _ in tested} | only_in_comfyui == {kind.kind for kind in kinds.KINDS}
     assert all(set(row) == set().union(*FAMILIES.values()) for row in table().values())
     assert set(oracles.ONE_OF_EACH) <= set(FAMILIES)
 
