@@ -153,7 +153,7 @@ class Stack:
 def _joined(factors: list[Tensor], dim: int, rank: int, device: torch.device, dtype: torch.dtype) -> Tensor | None:
     if not factors:
         return None
-    factors = [upload(factor, device).to(dtype) for factor in factors]
+    factors = [upload(factor, device, all_cores=True).to(dtype) for factor in factors]
     if missing := rank - sum(factor.shape[dim] for factor in factors):
         factors.append(factors[0].new_zeros((factors[0].shape[0], missing) if dim else (missing, factors[0].shape[1])))
     return torch.cat(factors, dim) if len(factors) > 1 else factors[0].contiguous()

@@ -12,7 +12,7 @@ from torch import Tensor
 from loragraft.deltas import Dense, Hadamard, Kronecker, Term
 from loragraft.solver.precision import bmm_float32
 from loragraft.solver.problem import Problem
-from loragraft.solver.upload import upload_stacked
+from loragraft.solver.upload import upload
 
 TermSum = Sequence[Term]
 
@@ -185,9 +185,8 @@ def summed(terms: TermSum, device: torch.device) -> Tensor:
 
 def padded_stack(tensors: Sequence[Tensor], size: int, dtype: torch.dtype | None, device: torch.device) -> Tensor:
     """The tensors, with the last repeated to make `size`."""
-    stacked = upload_stacked(tensors, device).to(dtype=dtype)
-    missing = size - len(tensors)
-    return torch.cat([stacked, stacked[-1:].expand(missing, *stacked.shape[1:])]) if missing else stacked
+    moved = [upload(tensor, device) for tensor in tensors]
+    return torch.stack(moved + moved[-1:] * (size - len(moved))).to(dtype=dtype)
 
 
 def _energies(stack: Tensor) -> Tensor:
