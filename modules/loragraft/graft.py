@@ -213,6 +213,8 @@ class Graft:
         started = time.perf_counter()
         with self._working():
             report = self._mount(self._prepare(parse(request), keep_calibration))
+            if self._cache.dropped:
+                self._cache.return_dropped_memory()
             report.seconds = time.perf_counter() - started
             return report
 
@@ -404,6 +406,8 @@ class ShellGraft(Graft):
             if prepared.model is not self.model:
                 raise RuntimeError("the model's layers changed since this request was prepared: prepare it again")
             report = self._mount(prepared)
+            if self._cache.dropped:
+                self._cache.return_dropped_memory()
             report.seconds = time.perf_counter() - started
             return report
 

@@ -109,11 +109,12 @@ class AdapterCache:
     """A graft's prepared adapters, kept on the CPU so that returning to one neither reads nor compresses it again.
 
     Beyond the adapters in use, it holds the most recent ones within both limits.
+    dropped: those that it has let go, and whose memory has not gone back to the system.
     """
 
     def __init__(self) -> None:
         self._entries: dict[Hashable, tuple[Hashable, PreparedAdapter]] = {}
-        self._dropped: list[weakref.ref[PreparedAdapter]] = []
+        self.dropped: list[weakref.ref[PreparedAdapter]] = []
 
     def prepare(
         self,
@@ -128,8 +129,18 @@ class AdapterCache:
             adapters.extend(self._get_or_prepare(entry, model, settings, calibration, progress) for entry in entries)
         finally:
             self._trim(in_use=adapters)
-            self._return_dropped_memory()
+            self.return_dropped_memory()
         return adapters
+
+    def return_dropped_memory(self) -> None:
+        """Call it after a switch too, since a dropped adapter lives on for as long as it is mounted.
+
+        Do so only if there is one: by then the switch can't be undone, and an interrupt here would leave it made.
+        """
+        living = [reference for reference in self.dropped if reference() is not None]
+        if len(living) < len(self.dropped):
+            return_freed_memory()
+        self.dropped = living
 
     def _get_or_prepare(
         self,
@@ -161,14 +172,7 @@ class AdapterCache:
             if kept < MAX_CACHED_ADAPTERS and total + size <= limit:
                 kept, total = kept + 1, total + size
             else:
-                self._dropped.append(weakref.ref(self._entries.pop(key)[1]))
-
-    def _return_dropped_memory(self) -> None:
-        """An adapter that left the cache lives on while it is mounted, so its memory may go back a request later."""
-        living = [reference for reference in self._dropped if reference() is not None]
-        if len(living) < len(self._dropped):
-            return_freed_memory()
-        self._dropped = living
+                self.dropped.append(weakref.ref(self._entries.pop(key)[1]))
 
 
 def weighting_key(calibration: Calibration | None, settings: Settings) -> tuple[str, str] | None:
