@@ -85,6 +85,7 @@ CASES = {
     "qwen21": (originals.qwen21, checkpoint("qwen_image21"), "QwenImage21Transformer2DModel", {}),
     "z-image": (originals.z_image, checkpoint("z_image"), "ZImageTransformer2DModel", {}),
     "lumina2": (originals.lumina2, converter("convert_lumina2_to_diffusers"), "Lumina2Transformer2DModel", {}),
+    "ideogram46": (originals.ideogram46, checkpoint("ideogram4_6"), "Ideogram46Transformer2DModel", {}),
     "wan": (originals.wan, _transformer("wan"), "WanTransformer3DModel", WAN_I2V),
     "wan-vace": (originals.wan_vace, _transformer("wan"), "WanVACETransformer3DModel", {}),
     "wan-animate": (originals.wan_animate, _transformer("wan"), "WanAnimateTransformer3DModel", {}),

@@ -100,6 +100,13 @@ def lumina2():
     return _next_dit(3840, "adaLN_modulation.1")
 
 
+def ideogram46():
+    keys = linears("", "input_proj ref_latent_proj llm_cond_proj t_embedding.mlp_in adaln_proj final_layer.linear")
+    keys |= linears("layers.1.", "attention.qkv", 3 * D, bias=False) | linears("layers.1.", "adaln_modulation", 4 * D)
+    keys |= linears("layers.1.", "attention.o feed_forward.w1 feed_forward.w2 feed_forward.w3", bias=False)
+    return keys | vectors("layers.1.", "attention.norm_q attention.norm_k attention_norm1 ffn_norm2")
+
+
 def wan():
     ends = "time_embedding.0 time_embedding.2 text_embedding.0 text_embedding.2 time_projection.1 head.head"
     keys = linears("", f"{ends} img_emb.proj.1 img_emb.proj.3") | vectors("", "img_emb.proj.0 img_emb.proj.4")

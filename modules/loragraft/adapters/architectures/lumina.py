@@ -40,7 +40,7 @@ Z_IMAGE = Architecture(
 )
 IDEOGRAM4 = Architecture(
     "Ideogram 4",
-    "Ideogram4Transformer",
+    "Ideogram46?Transformer",
     signs={rf"{_LAYER} \d+x4608$|llm_cond_proj |layers_\d+_attention_o ": "Ideogram 4"},
     scopes={("layers.#", "layers.#"): _Z_BLOCK},
 )
