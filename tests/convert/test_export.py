@@ -1,5 +1,6 @@
 """What an export holds, judged by the trainers' own forwards and by dense arithmetic."""
 
+import gc
 import os
 
 import pytest
@@ -204,6 +205,7 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(fault, hosting, out
 
     out.parent.mkdir()
     out.write_bytes(b"old")
+    gc.collect()  # a graft that another test left saves its calibration when freed, and would meet this writer
     monkeypatch.setattr(atomic, "save_file", half_written)
     with pytest.raises(type(fault)):
         hosting.export(out, overwrite=True)
