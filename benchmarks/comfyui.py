@@ -66,8 +66,11 @@ def error(comfy: ComfyUI, formats: Sequence[str]) -> None:
         print(f"| {format} | " + " | ".join(f"{each:.2%}" for each in errors) + " |", flush=True)
 
 
-def speed(comfy: ComfyUI, formats: Sequence[str], steps: int = 12, rounds: int = 3) -> None:
-    """Medians of a step, and of the sampler's whole run after a change of strength, at 1024 × 1024."""
+def speed(comfy: ComfyUI, formats: Sequence[str], steps: int = 12, rounds: int = 7) -> None:
+    """Medians of a step, and of the sampler's whole run after a change of strength, at 1024 × 1024.
+
+    The two loaders take turns at going first. The ratio is loragraft's step over the built-in loader's, round by round.
+    """
     comfy.poll_seconds = 0.25  # each answer holds up the sampler's Python
     norms = {name: (shape, 1.0) for name, shape in WEIGHTS["full_size_linears"]().items()}
     paths = [comfy.loras / f"random{seed}.safetensors" for seed in range(4)]
@@ -87,26 +90,28 @@ def speed(comfy: ComfyUI, formats: Sequence[str], steps: int = 12, rounds: int =
             model = loader(model, name, random.uniform(0.5, 1))
         return model
 
-    print("| Format | LoRAs | Step, ms: bare | built-in | loragraft | Run, ms: built-in | loragraft |", flush=True)
+    print("| Format | LoRAs | Step, ms: bare | built-in | loragraft | Run, ms: built-in | loragraft | Ratio |")
     for format in formats:
         model = Node("RandomFlux", format=format)
+        measure(model, 1)  # loads the model
         bare, _ = measure(model, steps)
         if format != "float" and format not in calibrated:
             measure(settings(model), 52)  # the checkpoint's calibration, which is made once
             calibrated.add(format)
         for count in (1, 4) if format == "Q4_K" else (1,):
             results: dict[Callable[..., Node], list[tuple[float, float]]] = {built_in: [], ours: []}
-            for _ in range(rounds):
-                for loader, found in results.items():
+            for number in range(rounds):
+                for loader in (ours, built_in) if number % 2 else (built_in, ours):
                     measure(chain(model, loader, count), 1)  # reads the files, and compiles the kernels
-                    found.append(measure(chain(model, loader, count), steps))
+                    results[loader].append(measure(chain(model, loader, count), steps))
             medians = [statistics.median(each[kind] for each in found) for kind in (0, 1) for found in results.values()]
-            print(
-                f"| {format} | {count} | " + " | ".join(f"{each:.1f}" for each in (bare, *medians)) + " |", flush=True
-            )
+            ratios = [own[0] / peer[0] for own, peer in zip(results[ours], results[built_in], strict=True)]
+            times = " | ".join(f"{each:.1f}" for each in (bare, *medians))
+            ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+            print(f"| {format} | {count} | {times} | {ratio} |", flush=True)
         if format in ("fp8", "Q4_K"):
             accelerated, _ = measure(settings(model, accelerate=True), steps)
-            print(f"| {format} | none, `accelerate` | {bare:.1f} | | {accelerated:.1f} | | |", flush=True)
+            print(f"| {format} | none, `accelerate` | {bare:.1f} | | {accelerated:.1f} | | | |", flush=True)
 
 
 if __name__ == "__main__":
