@@ -12,10 +12,12 @@ import pytest
 import torch
 from accelerate.hooks import remove_hook_from_module
 from diffusers.hooks import apply_group_offloading
+from diffusers.hooks.group_offloading import ModuleGroup
 from safetensors.torch import load_file, save_file
 
 import loragraft
 from loragraft import Settings
+from loragraft.calibration.fingerprint import identity_of
 from loragraft.routes.host_stack import HostStack
 from tests.support.files import linears, write_lokr, write_lora
 from tests.support.models import error, run_flux, tiny_flux
@@ -119,6 +121,19 @@ def test_offload_changes_nothing(mode, device, when, layers, requests, without_o
         assert error(run_flux(model, device=device, dtype=dtype), expected) <= noise
     if mode == "sequential":
         assert model.x_embedder.weight.is_meta
+
+
+def test_a_model_on_disk_is_recognised_and_adapted_without_loading_a_block(requests, tmp_path, monkeypatch):
+    model = build({"use_svd": True}, torch.float)
+    graft = loragraft.attach(model, Settings(capture=False))
+    expected = identity_of(graft.model)
+    graft.detach()
+    MODES["disk"](model, torch.device("cpu"), tmp_path)
+    monkeypatch.setattr(ModuleGroup, "onload_", lambda group: pytest.fail("a whole block was loaded for one layer"))
+    graft = loragraft.attach(model, Settings(data_dir=tmp_path))
+    graft.apply(requests[2])
+    found = identity_of(graft.model)
+    assert (found.fingerprint, found.signature) == (expected.fingerprint, expected.signature)
 
 
 @pytest.mark.gpu

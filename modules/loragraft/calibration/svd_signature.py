@@ -37,7 +37,7 @@ def has_svd(layer: Layer) -> bool:
 def readable(layer: Layer) -> AbstractContextManager[None]:
     """Within it, the layer's stored tensors have values. Only offloading to disk needs anything moved for that."""
     lineage = layer.lineage
-    return offload.resident(lineage) if offload.on_disk(lineage) else nullcontext()
+    return offload.read_from_disk(lineage, torch.device("cpu")) if offload.on_disk(lineage) else nullcontext()
 
 
 def signature_of(layers: Sequence[Layer]) -> Signature:

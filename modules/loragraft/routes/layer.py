@@ -230,7 +230,7 @@ class Layer(ABC):
     def identity(self) -> Sequence[Tensor]:
         """Stored tensors that tell this checkpoint from others, and that neither running nor hosting changes.
 
-        Sample them within `offload.resident` if the model may be offloaded to disk.
+        Sample them within `offload.read_from_disk` if the model may be offloaded to disk.
         """
         tensor = self.original("weight")
         return (tensor,) if isinstance(tensor, Tensor) else ()

@@ -7,7 +7,10 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from torch import Tensor, nn
+
+CHANGED_VALUES = "_loragraft_changed_values"
 
 
 def execution_device(lineage: Sequence[nn.Module]) -> torch.device | None:
@@ -41,12 +44,30 @@ def resident(lineage: Sequence[nn.Module]) -> Iterator[None]:
             hook.pre_forward(module)
             undo.callback(hook.post_forward, module, None)
         if on_disk(lineage):
-            group = _nearest_group(lineage)
-            group.onload_()
-            undo.callback(group.offload_)
-            if group.stream is not None:  # it copies on a stream of its own, and doesn't wait
-                group.stream.synchronize()
+            undo.enter_context(read_from_disk(lineage, _nearest_group(lineage).onload_device))
         yield
+
+
+@contextmanager
+def read_from_disk(lineage: Sequence[nn.Module], device: torch.device) -> Iterator[None]:
+    """Within it, a module that is `on_disk` has its own tensors. diffusers would load its whole block for each layer.
+
+    On the CPU they are mapped, so that taking samples reads little.
+    """
+    group, module = _nearest_group(lineage), lineage[0]
+    changed = changed_values(group)
+    with ExitStack() as undo, safe_open(group.safetensors_file_path, "pt") as file:
+        for tensor in (*module.parameters(), *module.buffers()):
+            key = group.tensor_to_key.get(tensor)
+            if tensor in changed or key is not None:
+                undo.callback(setattr, tensor, "data", tensor.data)
+                tensor.data = (changed[tensor] if tensor in changed else file.get_tensor(key)).to(device)
+        yield
+
+
+def changed_values(group: Any) -> dict[Tensor, Tensor]:
+    """The parameters of a group on disk that a fold has changed, with their values. Its file has the old ones."""
+    return vars(group).get(CHANGED_VALUES, {})
 
 
 def on_disk(lineage: Sequence[nn.Module]) -> bool:

@@ -16,8 +16,6 @@ from torch import Tensor, nn
 
 from loragraft.routes import offload
 
-_CHANGED_VALUES = "_loragraft_changed_values"
-
 
 class OffloadedParameters:
     """One module's parameters, read and replaced for `BaseTensors` wherever they are offloaded.
@@ -38,11 +36,11 @@ class OffloadedParameters:
         if parameter is None:
             return None
         for group in self._groups:
-            if parameter in _changed_values(group):
-                return _changed_values(group)[parameter]
+            if parameter in offload.changed_values(group):
+                return offload.changed_values(group)[parameter]
             if _is_on_disk(group, parameter):
-                with offload.resident(self._lineage):
-                    return parameter.data.cpu()  # the offloader's stream will reuse this memory
+                with offload.read_from_disk(self._lineage, torch.device("cpu")):
+                    return parameter.data.clone()  # or the file would stay mapped
         return self._hooks[0].weights_map[name] if self._hooks and parameter.is_meta else parameter.data
 
     def in_place_target(self, name: str) -> Tensor | None:
@@ -93,27 +91,23 @@ class OffloadedParameters:
             group.cpu_param_dict.pop(parameter, None)
             if _is_on_disk(group, parameter):
                 group.key_to_tensor.pop(group.tensor_to_key.pop(parameter), None)
-                _changed_values(group).pop(parameter, None)
+                offload.changed_values(group).pop(parameter, None)
 
 
 def _is_on_disk(group: Any, parameter: object) -> bool:
     return parameter in getattr(group, "tensor_to_key", ())
 
 
-def _changed_values(group: Any) -> dict[Tensor, Tensor]:
-    return vars(group).get(_CHANGED_VALUES, {})
-
-
 def _rest_in_memory(group: Any, parameter: Tensor, values: Tensor) -> None:
     """A group's file is written only once, so a changed parameter rests in RAM, and is loaded after the file."""
     group.key_to_tensor.pop(group.tensor_to_key[parameter], None)
-    vars(group).setdefault(_CHANGED_VALUES, {})[parameter] = values
+    vars(group).setdefault(offload.CHANGED_VALUES, {})[parameter] = values
     group.onload_ = partial(_onload_with_changes, group)
 
 
 def _onload_with_changes(group: Any) -> None:
     type(group).onload_(group)
-    for parameter, values in _changed_values(group).items():
+    for parameter, values in offload.changed_values(group).items():
         parameter.data = values.to(group.onload_device)
 
 
