@@ -79,7 +79,8 @@ class RowScaledLinear(torch.nn.Module):
     def __init__(self, codes, scales):
         super().__init__()
         self.out_features, self.in_features = codes.shape
-        self.codes, self.scales, self.bias, self.compute_dtype = codes, scales, None, torch.bfloat16
+        self.codes, self.scales = torch.nn.Buffer(codes), torch.nn.Buffer(scales)
+        self.bias, self.compute_dtype = None, torch.bfloat16
 
 
 class RowScaledReader(CodeReader):

@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from loragraft.kernels import codes as formats
 from loragraft.kernels.gguf_blocks import SHORT_RUNS, load_blocks
@@ -34,11 +33,11 @@ class Addressing(NamedTuple):
     """From one row's scales to the next's."""
 
 
-def addressing(format: str, rows: int, columns: int, codes: Tensor, scales: Tensor | None) -> Addressing:
+def addressing(format: str, rows: int, columns: int, code_bytes: int, scale_count: int) -> Addressing:
     if format in formats.GGUF_FORMATS:
         return Addressing(8, 16 if format in SHORT_RUNS else 32, 0, 0)
-    bits = 8 * codes.numel() // (rows * columns)
-    scale_stride = 0 if scales is None else scales.numel() // rows
+    bits = 8 * code_bytes // (rows * columns)
+    scale_stride = scale_count // rows
     group = columns // max(scale_stride, 1)
     run = min(group & -group, 32)
     if 8 % bits == 0 and (run < 8 or columns % 16):

@@ -39,8 +39,11 @@ class FusedLinear(LinearBranch):
         dtype, y = self.reader.dtype(module, x), None
         if x.device.type == self.device.type and dtype in DTYPES:
             stack = self.loader.on(x.device, dtype)
-            with torch.no_grad():  # a graph would keep every dense weight alive
-                y = self.run_kernels(module, x, stack, dtype) if isinstance(stack, PackedStack) else None
+            if isinstance(stack, PackedStack) and torch.is_grad_enabled():
+                with torch.no_grad():  # a graph would keep every dense weight alive
+                    y = self.run_kernels(module, x, stack, dtype)
+            elif isinstance(stack, PackedStack):
+                y = self.run_kernels(module, x, stack, dtype)
         if y is None:
             return super().__call__(call, module, x, *args, **kwargs)
         bias = stack.bias()

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -18,9 +17,9 @@ import triton
 from torch import Tensor
 from torch.nn import functional
 
-from loragraft.kernels import decoders, matmul, mix, sketch, strips, vector, weight
+from loragraft.kernels import decoders, dispatch, matmul, mix, sketch, strips, vector, weight
 from loragraft.kernels.codes import LEVELS
-from loragraft.kernels.dispatch import cached
+from loragraft.kernels.dispatch import Launch, current
 from loragraft.kernels.packing import KRONECKER_RUN, KRONECKER_TILE, TermKind
 from loragraft.kernels.rotation import rotate_vectors
 
@@ -34,6 +33,10 @@ class Tile(NamedTuple):
     stages: int
     depth: int = 0
     """How much of a matrix product's inner dimension one step takes."""
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": True}
 
 
 STREAMING = Tile(4, 256, 1, 1)
@@ -138,30 +141,48 @@ def adapted_weight(
     It takes a `StoredWeight`'s fields and then a `PackedStack`'s, since an operator can take neither whole.
     """
     out = torch.empty((rows, columns), dtype=dtype, device=codes.device)
-    bits, run, *grouping = decoders.addressing(format, rows, columns, codes, scales)
-    stored, decoder = (_word_aligned(codes), scales, zeros, levels, *grouping), (format, bits, exponent, run)
-    svd: tuple[Any, ...] = (None,) * 5
+    svd: tuple[int | None, ...] = (None,) * 3
     if svd_up is not None and svd_down is not None:
-        svd = (svd_up.contiguous(), svd_down, svd_down.shape[0], *svd_down.stride())
-    rank = 0 if up is None else up.shape[1]
-    low_rank = (None,) * 4 if up is None else (up, down, rank_strengths, rank)
-    products, ptx = up is not None or svd_up is not None, format == LEVELS and _compiles_to_ptx()
+        svd_up, svd = svd_up.contiguous(), (svd_down.shape[0], *svd_down.stride())
+    low_rank, rank = ((None,) * 3, 0) if up is None else ((up, down, rank_strengths), up.shape[1])
+    dispatch.run(
+        _plan_weight,
+        (out, _word_aligned(codes), scales, zeros, levels, svd_up, svd_down, *low_rank, factors, table, strengths),
+        format, rows, columns, codes.numel(), 0 if scales is None else scales.numel(), exponent, rotation,
+        svd, rank, tuple(counts), hadamard_rank, kronecker_run,
+    )  # fmt: skip
+    return out
+
+
+def _plan_weight(
+    format: str,
+    rows: int,
+    columns: int,
+    code_bytes: int,
+    scale_count: int,
+    exponent: int,
+    rotation: int,
+    svd: tuple[int | None, ...],
+    rank: int,
+    counts: Sequence[int],
+    hadamard_rank: int,
+    kronecker_run: int,
+) -> Launch:
+    """`svd` is the rank and the strides of `svd_down`."""
+    bits, run, *grouping = decoders.addressing(format, rows, columns, code_bytes, scale_count)
+    ranks, decoder = (*svd, rank or None), (format, bits, exponent, run, rotation)
+    products, ptx = bool(rank or svd[0]), format == LEVELS and _compiles_to_ptx()
     in_strips = run >= strips.SHORTEST_RUN and not columns % STRIP.width
     in_strips = in_strips and faster_in_strips(format, products or bool(rotation), counts, ptx)
-    if in_strips and fits_strips(rank, svd[2] or 0, rotation, hadamard_rank, kronecker_run, counts):
+    if in_strips and fits_strips(rank, svd[0] or 0, rotation, hadamard_rank, kronecker_run, counts):
         tile = STRIP_ON_AMD if torch.version.hip else STRIP
         tiles, steps = columns // tile.width, rotation // tile.width if rotation > tile.width else STRIP_TILES
         # Without PTX, only the factors are prefetched, or Triton would send each level through shared memory.
         stages = tile.stages if ptx or format != LEVELS else None
-        with _current(codes.device):
-            cached(strips.adapted_weight, math.ceil(tiles / steps), math.ceil(rows / tile.height))(
-                out, *stored, rows, tiles, steps, *svd, *low_rank, factors, table, strengths,
-                *decoder, rotation, max(rank, strips.SHORT.value),
-                counts[TermKind.HADAMARD], counts[TermKind.KRONECKER], counts[TermKind.GAIN],
-                tile.height, tile.width, stages, ptx,
-                num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=True,
-            )  # fmt: skip
-        return out
+        kinds = counts[TermKind.HADAMARD], counts[TermKind.KRONECKER], counts[TermKind.GAIN]
+        constants = (*decoder, max(rank, strips.SHORT.value), *kinds, tile.height, tile.width, stages, ptx)
+        grid = math.ceil(tiles / steps), math.ceil(rows / tile.height)
+        return Launch(strips.adapted_weight, grid, (*grouping, rows, tiles, steps, *ranks, *constants), tile.options)
     second_product = bool(counts[TermKind.HADAMARD] or counts[TermKind.FACTORED_KRONECKER])
     tile = weight_tile(
         columns,
@@ -169,14 +190,11 @@ def adapted_weight(
         crowded=second_product or bool(counts[TermKind.KRONECKER]) or run < strips.SHORTEST_RUN,
         rotation=rotation,
     )
-    with _current(codes.device):
-        cached(weight.adapted_weight, math.ceil(columns / tile.width), math.ceil(rows / tile.height))(
-            out, *stored, rows, columns, *svd, *low_rank,
-            factors, table, strengths, *[count or None for count in counts], sum(counts[: TermKind.GAIN]),
-            *decoder, rotation, min(kronecker_run, KRONECKER_RUN), tile.height, tile.width,
-            num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=True,
-        )  # fmt: skip
-    return out
+    terms = (*[count or None for count in counts], sum(counts[: TermKind.GAIN]))
+    sizes = min(kronecker_run, KRONECKER_RUN), tile.height, tile.width
+    numbers = (*grouping, rows, columns, *ranks, *terms, *decoder, *sizes)
+    grid = math.ceil(columns / tile.width), math.ceil(rows / tile.height)
+    return Launch(weight.adapted_weight, grid, numbers, tile.options)
 
 
 def vector_product(
@@ -203,25 +221,44 @@ def vector_product(
 
     `x` is (tokens, columns), and each token decodes the weight anew. `addend` is (tokens, rows).
     """
-    out, tile = x.new_empty((len(x), rows)), widened(VECTOR, columns)
-    bits, run, *grouping = decoders.addressing(format, rows, columns, codes, scales)
-    with _current(x.device):
-        x = _rotated(x.contiguous(), rotation) if rotation else x.contiguous()
-        svd_hidden = None if svd_down is None else functional.linear(x.to(svd_down.dtype), svd_down)
-        cached(vector.product, math.ceil(rows / tile.height), len(x))(
-            out, x, _word_aligned(codes), scales, zeros, levels, *grouping, rows, columns,
-            svd_hidden, None if svd_up is None else svd_up.contiguous(), 0 if svd_up is None else svd_up.shape[1],
-            gains, bias, hidden, up, strengths, 0 if up is None else up.shape[1],
-            None if addend is None else addend.contiguous(),
-            format, bits, exponent, run, tile.height, tile.width,
-            num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=True,
-        )  # fmt: skip
+    tokens = x.shape[0]
+    out = x.new_empty((tokens, rows))
+    x = _rotated(x.contiguous(), rotation) if rotation else x.contiguous()
+    svd: tuple[Tensor | None, ...] = (None, None)
+    svd_rank = 0
+    if svd_up is not None and svd_down is not None:
+        svd, svd_rank = (functional.linear(x.to(svd_down.dtype), svd_down), svd_up.contiguous()), svd_up.shape[1]
+    addend = None if addend is None else addend.contiguous()
+    dispatch.run(
+        _plan_vector,
+        (out, x, _word_aligned(codes), scales, zeros, levels, *svd, gains, bias, hidden, up, strengths, addend),
+        tokens, format, rows, columns, codes.numel(), 0 if scales is None else scales.numel(), exponent,
+        svd_rank, 0 if up is None else up.shape[1],
+    )  # fmt: skip
     return out
+
+
+def _plan_vector(
+    tokens: int,
+    format: str,
+    rows: int,
+    columns: int,
+    code_bytes: int,
+    scale_count: int,
+    exponent: int,
+    svd_rank: int,
+    rank: int,
+) -> Launch:
+    tile = widened(VECTOR, columns)
+    bits, run, *grouping = decoders.addressing(format, rows, columns, code_bytes, scale_count)
+    numbers = (*grouping, rows, columns, svd_rank, rank, format, bits, exponent, run, tile.height, tile.width)
+    return Launch(vector.product, (math.ceil(rows / tile.height), tokens), numbers, tile.options)
 
 
 def _rotated(x: Tensor, size: int) -> Tensor:
     out, width = torch.empty_like(x, dtype=torch.float32), min(size, ROTATED_VALUES)
-    rotate_vectors[(x.numel() // width,)](out, x, size, width, enable_fp_fusion=True)
+    with current(x.device):
+        rotate_vectors[(x.numel() // width,)](out, x, size, width, enable_fp_fusion=True)
     return out
 
 
@@ -249,13 +286,13 @@ def adapted_product(
     thin = (None, None) if hidden is None else (hidden.contiguous(), hidden.shape[1])
     svd = (None,) * 4 if svd_up is None else (svd_up, svd_up.shape[1], *svd_up.stride())
     tile = product_tile(x.device)
-    with _current(x.device):
+    with current(x.device):
         matmul.adapted_product[(math.ceil(tokens / tile.height) * math.ceil(rows / tile.width),)](
             out, x.contiguous(), x_scales.contiguous(), codes.T.contiguous(), scales.contiguous(),
             None if offsets is None else offsets.contiguous(), tokens, rows, columns, *thin,
             *svd, gains, bias, up, strengths, 0 if up is None else up.shape[1],
             columns % tile.depth == 0, tile.height, tile.width, tile.depth,
-            num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=True,
+            **tile.options,
         )  # fmt: skip
     return out
 
@@ -265,11 +302,11 @@ def mixed_chunks(x: Tensor, w1: Tensor, strength: Tensor) -> Tensor:
     (tokens, chunks, width), mixes = x.shape, len(w1)
     out = x.new_empty((tokens, mixes, width))
     height = min(MIX.height, 1 << (mixes - 1).bit_length())
-    with _current(x.device):
+    with current(x.device):
         mix.mix_chunks[(math.ceil(tokens * width / MIX.width) * math.ceil(mixes / height),)](
             out, x.contiguous(), w1, strength, tokens, chunks, mixes, width // math.gcd(width, 8),
             math.gcd(width, 8), height, MIX.width,
-            num_warps=MIX.warps, num_stages=MIX.stages, enable_fp_fusion=True,
+            **MIX.options,
         )  # fmt: skip
     return out
 
@@ -299,7 +336,7 @@ class Sketching:
 
     def __call__(self, sums: Tensor, rows: Tensor, skipped: int) -> None:
         """The rows begin `skipped` widths into their tensor."""
-        with _current(self._device):
+        with current(self._device):
             self._project.run(self._projected, self._sizes, rows, self._omega, skipped, *self._layout)
             self._accumulate.run(sums, self._projected, self._sizes, rows, skipped, *self._layout)
 
@@ -315,12 +352,6 @@ class _Relaunch:
         compiled = self._kernel[self._grid](*args, num_stages=SKETCH_STAGES, enable_fp_fusion=True)
         if compiled is not None:  # the interpreter compiles nothing
             self.run = compiled[self._grid]
-
-
-def _current(device: torch.device) -> AbstractContextManager[Any]:
-    """Triton launches on the current device, wherever the tensors are."""
-    elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
-    return torch.cuda.device(device) if elsewhere else nullcontext()
 
 
 # Compiled graphs call these as opaque operators. Eager code calls the functions, and skips the dispatcher.

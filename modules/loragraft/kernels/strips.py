@@ -27,10 +27,8 @@ LONG = 64
 
 @triton.jit(do_not_specialize=["rows", "tiles", "steps", "group", "scale_stride"])
 def adapted_weight(
-    out, codes, scales, zeros, levels, group, scale_stride, rows, tiles, steps,
-    svd_up, svd_down, svd_rank, svd_rank_stride, svd_column_stride,
-    up, down, rank_strengths, rank,
-    factors, table, strengths,
+    out, codes, scales, zeros, levels, svd_up, svd_down, up, down, rank_strengths, factors, table, strengths,
+    group, scale_stride, rows, tiles, steps, svd_rank, svd_rank_stride, svd_column_stride, rank,
     FORMAT: tl.constexpr, BITS: tl.constexpr, EXPONENT: tl.constexpr, RUN: tl.constexpr, ROTATION: tl.constexpr,
     RANKS: tl.constexpr, HADAMARD: tl.constexpr, KRONECKER: tl.constexpr, GAIN: tl.constexpr,
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, STAGES: tl.constexpr, PTX: tl.constexpr,

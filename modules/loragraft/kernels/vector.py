@@ -15,8 +15,8 @@ from loragraft.kernels.tiles import load_block
 
 @triton.jit(do_not_specialize=["rows", "group", "scale_stride"])
 def product(
-    out, x, codes, scales, zeros, levels, group, scale_stride, rows, columns,
-    svd_hidden, svd_up, svd_rank, gains, bias, hidden, up, strengths, rank, addend,
+    out, x, codes, scales, zeros, levels, svd_hidden, svd_up, gains, bias, hidden, up, strengths, addend,
+    group, scale_stride, rows, columns, svd_rank, rank,
     FORMAT: tl.constexpr, BITS: tl.constexpr, EXPONENT: tl.constexpr, RUN: tl.constexpr,
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip

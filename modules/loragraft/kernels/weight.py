@@ -97,10 +97,9 @@ def _kronecker(
     do_not_specialize=["rows", "group", "scale_stride", "hadamards", "kroneckers", "factored", "gains", "first_gain"]
 )
 def adapted_weight(
-    out, codes, scales, zeros, levels, group, scale_stride, rows, columns,
-    svd_up, svd_down, svd_rank, svd_rank_stride, svd_column_stride,
-    up, down, rank_strengths, rank,
-    factors, table, strengths, hadamards, kroneckers, factored, gains, first_gain,
+    out, codes, scales, zeros, levels, svd_up, svd_down, up, down, rank_strengths, factors, table, strengths,
+    group, scale_stride, rows, columns, svd_rank, svd_rank_stride, svd_column_stride, rank,
+    hadamards, kroneckers, factored, gains, first_gain,
     FORMAT: tl.constexpr, BITS: tl.constexpr, EXPONENT: tl.constexpr, RUN: tl.constexpr,
     ROTATION: tl.constexpr, KRONECKER_RUN: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip

@@ -48,7 +48,7 @@ class ComfyCastReader(CodeReader):
     def lend(self, module: Any, x: Tensor, use: Use) -> Tensor | None:
         import comfy.ops
 
-        if module.weight_function or getattr(module, "weight_lowvram_function", None) is not None:
+        if module.weight_function or vars(module).get("weight_lowvram_function") is not None:
             return None
         comfy.ops.run_every_op()  # raises if the user has cancelled
         dtype = device_dtype(module, "weight")
