@@ -68,7 +68,8 @@ class GroupValues:
         return not self._zero.isdisjoint(roles)
 
     def matrix(self, role: str) -> Tensor:
-        return self.read(role).flatten(1)
+        tensor = self.read(role)
+        return tensor if tensor.ndim == 2 else tensor.flatten(1)
 
     def vector(self, role: str) -> Tensor:
         return self.read(role).flatten().float()

@@ -12,17 +12,20 @@ import numpy
 import torch
 from torch import Tensor
 
-_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+from loragraft.files.memory import bytes_of
 
 
 def extreme(tensor: Tensor) -> float:
     """Of floats with 16 bits or more. NaN if there is one."""
-    first, second = _ends(tensor).tolist() if tensor.is_cpu else map(float, torch.aminmax(tensor))
+    first, second = _ends(tensor.contiguous()) if tensor.is_cpu else map(float, torch.aminmax(tensor))
     return float(first if math.isnan(first) or abs(first) > abs(second) else second)
 
 
-def _ends(tensor: Tensor) -> Tensor:
-    bits = tensor.detach().view(_INTEGERS[tensor.itemsize]).numpy()
+def _ends(tensor: Tensor) -> list[float]:
+    size = tensor.itemsize
+    bits = bytes_of(tensor).view(f"u{size}")
     # Floats of one sign are ordered as their bits are, with NaN last. Read as unsigned, the negative ones are largest.
-    ends = numpy.array([bits.max(), bits.view(f"u{tensor.itemsize}").max().view(bits.dtype)])
-    return torch.from_numpy(ends).view(tensor.dtype)
+    ends = numpy.array([bits.view(f"i{size}").max().view(bits.dtype), bits.max()])
+    if tensor.dtype == torch.bfloat16:  # the upper half of a float32
+        ends, size = ends.astype(numpy.uint32) << 16, 4
+    return list(ends.view(f"f{size}").tolist())

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from loragraft.files.header import Header, TensorInfo, damaged, refusal
+from loragraft.files.memory import bytes_of
 from loragraft.files.pickles import load_pickle
 
 THREADS, THREAD_BYTES = 4, 4_000_000
@@ -54,25 +55,27 @@ class TensorReader:
         if self._header.pickled:
             return partial(self._from_pickle, entries)
         # Allocated on this thread: glibc gives each other thread a heap of its own, and can't return all of those.
-        buffers = [(entry, torch.empty(entry.size, dtype=torch.uint8, device="cpu")) for entry in entries]
-        threads = max(1, min(THREADS, len(entries), sum(entry.size for entry in entries) // THREAD_BYTES))
-        fills = [pool.submit(self._fill, buffers[first::threads]) for first in range(threads)]
+        tensors = {e.key: torch.empty(e.shape, dtype=getattr(torch, e.dtype), device="cpu") for e in entries}
+        fills = [pool.submit(self._fill, share, tensors) for share in _shares(entries)]
 
         def finish() -> dict[str, Tensor]:
             for fill in fills:
                 fill.result()
-            return {e.key: _computable(raw.view(getattr(torch, e.dtype)).view(e.shape)) for e, raw in buffers}
+            return {key: _computable(tensor) for key, tensor in tensors.items()}
 
         return finish
 
-    def _fill(self, buffers: list[tuple[TensorInfo, Tensor]]) -> None:
+    def _fill(self, entries: list[TensorInfo], tensors: dict[str, Tensor]) -> None:
+        position = None
         with self._opened() as file:
-            for entry, raw in buffers:
-                file.seek(entry.start)
-                if file.readinto(raw.numpy()) != entry.size:  # type: ignore[arg-type]
+            for entry in entries:
+                if entry.start != position:  # like any call to the system, it gives up Python's lock
+                    file.seek(entry.start)
+                position = entry.start + entry.size
+                if file.readinto(bytes_of(tensors[entry.key]).data) != entry.size:
                     raise damaged(self._header.path, f"cut short within {entry.key!r}")
                 if self._measure is not None and entry.size and entry.dtype in MEASURED_DTYPES:
-                    self.measured[entry.key] = self._measure(raw.view(getattr(torch, entry.dtype)))
+                    self.measured[entry.key] = self._measure(tensors[entry.key])
 
     def _from_pickle(self, entries: list[TensorInfo]) -> dict[str, Tensor]:
         with self._opened():
@@ -113,8 +116,19 @@ def _batches(groups: Iterable[list[TensorInfo]]) -> Iterator[list[list[TensorInf
         yield batch
 
 
+def _shares(entries: list[TensorInfo]) -> list[list[TensorInfo]]:
+    """For each thread, a run of the file's tensors of about the same size."""
+    total, done = sum(entry.size for entry in entries), 0
+    shares: list[list[TensorInfo]] = [[] for _ in range(max(1, min(THREADS, total // THREAD_BYTES)))]
+    for entry in sorted(entries, key=lambda entry: entry.start):
+        shares[done * len(shares) // (total + 1)].append(entry)
+        done += entry.size
+    return shares
+
+
 def _computable(tensor: Tensor) -> Tensor:
-    return tensor.to(_computed_in(tensor.dtype))
+    dtype = _computed_in(tensor.dtype)
+    return tensor if dtype == tensor.dtype else tensor.to(dtype)
 
 
 def _computed_in(dtype: torch.dtype) -> torch.dtype:

@@ -1,18 +1,19 @@
 """Bringing the solver's results to the host while it goes on solving.
 
-`Tensor.cpu` spends most of its time on the first touch of each new page, within the driver, and a model has a thousand
-factors. So here they travel in a few large slabs, whose pages a thread touches first.
+`Tensor.cpu` fills new pages from within the driver, which holds up the solver's own copies, and a model has a thousand
+factors. So here they travel in a few large slabs, which threads fill from pinned memory.
 """
 
 from __future__ import annotations
 
-import mmap
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy
 import torch
 from torch import Tensor
+
+from loragraft.solver.upload import CHUNK_BYTES
 
 SLAB_BYTES = 64 << 20
 """Tensors are cut from blocks of this size, for which numpy asks Linux for huge pages."""
@@ -73,7 +74,9 @@ class Downloader:
 
 
 def _fill(pages: numpy.ndarray, source: Tensor, ready: torch.cuda.Event, stream: torch.cuda.Stream) -> None:
-    pages[:: mmap.PAGESIZE].fill(0)
     with torch.cuda.stream(stream):  # on the solver's own, it would wait for the next batch and hold that up
+        pinned = torch.empty(CHUNK_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
         stream.wait_event(ready)
-        torch.from_numpy(pages).copy_(source)
+        for start in range(0, len(pages), CHUNK_BYTES):
+            place = pages[start : start + CHUNK_BYTES]
+            place[:] = pinned[: len(place)].copy_(source[start : start + CHUNK_BYTES]).numpy()

@@ -277,6 +277,8 @@ def _all_wrappers(module: nn.Module) -> list[_Wrapper]:
 
 def _foreign_forward(module: nn.Module) -> Callable[..., Any] | None:
     """Someone else's forward, where one stands in for the module's own."""
+    if vars(module).keys().isdisjoint(("forward", "_old_forward")):  # the usual case, which planning meets often
+        return None
     if (wrapper := _reachable_wrapper(module)) is not None:
         return wrapper.foreign
     holder, key = _outermost_slot(module)

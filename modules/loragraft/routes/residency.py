@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from loragraft.solver.free_memory import free_bytes
+from loragraft.solver.upload import Uploader
 
 if TYPE_CHECKING:
     from loragraft.routes.stack import StackLoader
@@ -35,6 +36,7 @@ class Residency:
 
     def __init__(self, budgeted: bool = False) -> None:
         self._budgeted = budgeted
+        self.uploader = Uploader()
         self.warnings: list[str] = []
         self.report_warnings: list[str] = []
         self._loaders: list[weakref.ref[StackLoader]] = []
@@ -54,8 +56,13 @@ class Residency:
         """Load the stacks of the layers that are on their device, as far as they fit."""
         self.warnings, self.report_warnings = [], []
         self._room.clear()
-        for loader in self._living():
-            loader.settle()
+        loaders = self._living()
+        try:
+            self.uploader = Uploader(upload for loader in loaders for upload in loader.uploads)
+            for loader in loaders:
+                loader.settle()
+        finally:
+            self.uploader = Uploader()
 
     def release(self) -> None:
         """Let go of all that the stacks hold on a device."""

@@ -133,12 +133,23 @@ class Stack:
             strengths.reserve([(slot, 1.0, 1) for _, slot in biases]),
         )
 
+    @property
+    def tensors(self) -> list[Tensor]:
+        """Those of its terms, in the order in which `load` uploads them."""
+        factors = [term.up for term in self.low_rank] + [term.down for term in self.low_rank]
+        return factors + [tensor for term in self.others for tensor in term.tensors]
+
     @torch.inference_mode(False)  # or a later change of strength could not write to the buffer
     def load(self, device: torch.device, dtype: torch.dtype) -> DeviceStack:
         ranks, weights, bias_weights = (self.strengths.view(span, device) for span in self._spans)
-        up = _joined([term.up for term in self.low_rank], 1, self.rank, device, dtype)
-        down = _joined([term.down for term in self.low_rank], 0, self.rank, device, dtype)
-        terms = tuple(term.with_scale(1.0).to(device, dtype).map(Tensor.contiguous) for term in self.others)
+        send = upload if self.residence is None else self.residence.request.uploader.upload
+
+        def moved(tensor: Tensor) -> Tensor:
+            return send(tensor, device).to(dtype if tensor.is_floating_point() else tensor.dtype).contiguous()
+
+        up = _joined([moved(term.up) for term in self.low_rank], 1, self.rank)
+        down = _joined([moved(term.down) for term in self.low_rank], 0, self.rank)
+        terms = tuple(term.with_scale(1.0).map(moved) for term in self.others)
         biases = torch.stack([bias.to(device, torch.float32) for bias in self.biases]) if self.biases else None
         return DeviceStack(up, down, ranks, terms, weights, biases, bias_weights)
 
@@ -150,13 +161,12 @@ class Stack:
         return [pair for copied, own in terms for pair in zip(copied.tensors, own.tensors, strict=True)]
 
 
-def _joined(factors: list[Tensor], dim: int, rank: int, device: torch.device, dtype: torch.dtype) -> Tensor | None:
+def _joined(factors: list[Tensor], dim: int, rank: int) -> Tensor | None:
     if not factors:
         return None
-    factors = [upload(factor, device, all_cores=True).to(dtype) for factor in factors]
     if missing := rank - sum(factor.shape[dim] for factor in factors):
         factors.append(factors[0].new_zeros((factors[0].shape[0], missing) if dim else (missing, factors[0].shape[1])))
-    return torch.cat(factors, dim) if len(factors) > 1 else factors[0].contiguous()
+    return torch.cat(factors, dim) if len(factors) > 1 else factors[0]
 
 
 class StackLoader:
@@ -195,6 +205,11 @@ class StackLoader:
     @property
     def is_kept(self) -> bool:
         return self._kept is not None
+
+    @property
+    def uploads(self) -> list[tuple[Tensor, torch.device]]:
+        """What a load sends where, in order."""
+        return [(tensor, self.device) for tensor in self._stack.tensors]
 
     def on(self, device: torch.device, dtype: torch.dtype) -> DeviceStack:
         """The stack for this call. Don't keep it."""

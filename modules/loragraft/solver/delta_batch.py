@@ -12,7 +12,7 @@ from torch import Tensor
 from loragraft.deltas import Dense, Hadamard, Kronecker, Term
 from loragraft.solver.precision import bmm_float32
 from loragraft.solver.problem import Problem
-from loragraft.solver.upload import upload
+from loragraft.solver.upload import upload_stacked
 
 TermSum = Sequence[Term]
 
@@ -185,8 +185,7 @@ def summed(terms: TermSum, device: torch.device) -> Tensor:
 
 def padded_stack(tensors: Sequence[Tensor], size: int, dtype: torch.dtype | None, device: torch.device) -> Tensor:
     """The tensors, with the last repeated to make `size`."""
-    moved = [upload(tensor, device) for tensor in tensors]
-    return torch.stack(moved + moved[-1:] * (size - len(moved))).to(dtype=dtype)
+    return upload_stacked(tensors, device, size).to(dtype=dtype)
 
 
 def _energies(stack: Tensor) -> Tensor:

@@ -43,8 +43,7 @@ def weighted(matrix: Tensor, weighting: Weighting | None) -> Tensor:
     """matrix · S, for an S whose largest root is 1."""
     if weighting is None:
         return matrix
-    peak = weighting.root.max()
-    scaled = matrix * (weighting.root / peak).to(matrix.device)
-    if weighting.basis is None:
-        return scaled
-    return torch.cat([scaled, matrix @ (weighting.basis / peak).to(matrix.device)], 1)
+    root, basis = weighting.expand(*(tensor.to(matrix.device) for tensor in weighting.stored))
+    peak = root.max()
+    scaled = matrix * (root / peak)
+    return scaled if basis is None else torch.cat([scaled, matrix @ (basis / peak)], 1)
