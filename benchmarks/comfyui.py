@@ -115,10 +115,13 @@ def speed(comfy: ComfyUI, formats: Sequence[str], steps: int = 12, rounds: int =
 
 
 if __name__ == "__main__":
-    suites = {"error": error, "speed": speed}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("suite", choices=suites)
+    parser.add_argument("suite", choices=("error", "speed"))
     parser.add_argument("formats", nargs="*", default=harness.FORMATS)
+    parser.add_argument("--rounds", type=int, default=7, help="of `speed`")
     chosen = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, ComfyUI(Path(folder), real=True) as server:
-        suites[chosen.suite](server, chosen.formats)
+        if chosen.suite == "error":
+            error(server, chosen.formats)
+        else:
+            speed(server, chosen.formats, rounds=chosen.rounds)

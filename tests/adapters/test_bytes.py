@@ -5,6 +5,7 @@ import weakref
 
 import pytest
 import torch
+from torch.testing._internal.two_tensor import TwoTensor
 
 from loragraft.files.memory import bytes_of
 
@@ -31,3 +32,8 @@ def test_the_array_keeps_its_tensor_alive():
 def test_a_tensor_without_such_bytes_is_refused(tensor):
     with pytest.raises(ValueError, match="contiguous"):
         bytes_of(tensor)
+
+
+def test_a_wrapper_without_memory_raises():
+    with pytest.raises(RuntimeError):
+        bytes_of(TwoTensor(torch.ones(4, 4), torch.ones(4, 4))[1:])

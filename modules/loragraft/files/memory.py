@@ -19,5 +19,7 @@ def bytes_of(tensor: Tensor) -> NDArray[numpy.uint8]:
         raise ValueError("only a contiguous tensor on the CPU has its bytes in a row")
     if not tensor.nbytes:
         return numpy.empty(0, numpy.uint8)
-    layout = {"data": (tensor.data_ptr(), False), "shape": (tensor.nbytes,), "typestr": "|u1", "version": 3}
+    # A wrapper's storage raises, where its `data_ptr` would give an address without memory.
+    address = tensor.untyped_storage().data_ptr() + tensor.storage_offset() * tensor.itemsize
+    layout = {"data": (address, False), "shape": (tensor.nbytes,), "typestr": "|u1", "version": 3}
     return numpy.asarray(SimpleNamespace(__array_interface__=layout, tensor=tensor))
