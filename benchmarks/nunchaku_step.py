@@ -1,10 +1,10 @@
 """A step on Nunchaku's real INT4 kernels, with each kind of adapter. It needs a GPU, nunchaku, and 8 GB of disk.
 
-    python -m benchmarks.nunchaku_step [v2] [v1] [switch] [capture]
+    python -m benchmarks.nunchaku_step [v2] [v1] [switch] [capture] [full]
 
 Two double and four single blocks of FLUX.1 with random weights, on 4,608 tokens, with an adapter on all their linears.
-A LoKr's values are random too, which is the worst case for a fold. `switch` and `capture` use all 57 blocks
-of FLUX v1. A switch reads a rank-32 LoRA anew, from the system's file cache.
+A LoKr's values are random too, which is the worst case for a fold. The last three parts use all 57 blocks
+of FLUX v1. A switch reads a rank-32 LoRA anew, from the system's file cache. `full` fills the card but for 2 GB.
 """
 
 from __future__ import annotations
@@ -26,6 +26,7 @@ import loragraft
 from tests.nunchaku import compiled
 
 ROUNDS = 3
+FULL_CARD_FREE_BYTES = 2_000_000_000
 CASES = (
     ("lora", 32, {}),
     ("lora", 256, {}),
@@ -139,6 +140,31 @@ def capture(model: Any, checkpoint: Path) -> None:
         grafts[0].detach()
 
 
+def free_bytes() -> int:
+    """The driver's count, as the C++ side has a pool of its own. That keeps what a step has used."""
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info()[0]
+
+
+def full(model: Any, folder: Path) -> None:
+    """A rank-256 LoRA on a card with room for it, and on one without."""
+    step, path = partial(model, **compiled.inputs()), folder / "wide lora.safetensors"
+    if not path.exists():
+        compiled.write_adapter(path, "lora", 256, blocks=compiled.WHOLE)
+    bare, graft = median_time(step), loragraft.attach(model, loragraft.Settings(capture=False))
+    print(f"  bare: {1000 * bare:.0f} ms", flush=True)
+    for is_full in (False, True):
+        step()
+        ballast = torch.empty(is_full * (free_bytes() - FULL_CARD_FREE_BYTES), dtype=torch.uint8, device="cuda")
+        before, report = free_bytes(), graft.apply({path: 1})
+        taken, added = beside(median_time(step), bare), (before - free_bytes()) / 1e6
+        where = "in RAM" if report.warnings else "on the GPU"
+        print(f"  factors {where}: {taken}, {added:+,.0f} MB, applied in {report.seconds:.1f} s", flush=True)
+        graft.apply({})
+        del ballast
+    graft.detach()
+
+
 def main(parts: list[str]) -> None:
     print(torch.cuda.get_device_name(), f"torch {torch.__version__}")
     with tempfile.TemporaryDirectory() as folder:
@@ -148,7 +174,7 @@ def main(parts: list[str]) -> None:
             checkpoint = compiled.write_checkpoint(Path(folder, "small.safetensors"), compiled.LIVE)
             model = compiled.load_v2(checkpoint)
             compare(model, partial(model, **compiled.inputs()), checkpoint)
-        if {"v1", "switch", "capture"} & set(parts):
+        if {"v1", "switch", "capture", "full"} & set(parts):
             print("FLUX v1")
             checkpoint = compiled.write_checkpoint(Path(folder, "whole.safetensors"), compiled.WHOLE)
             model = compiled.load_v1(checkpoint)
@@ -158,8 +184,12 @@ def main(parts: list[str]) -> None:
                 switch(model, Path(folder))
             if "capture" in parts:
                 capture(model, checkpoint)
+            if "full" in parts:
+                full(model, Path(folder))
+                print("FLUX v1 under its own offload")
+                full(compiled.load_v1(checkpoint, offload=True), Path(folder))
 
 
 if __name__ == "__main__":
     with torch.no_grad():
-        main(sys.argv[1:] or ["v2", "v1", "switch", "capture"])
+        main(sys.argv[1:] or ["v2", "v1", "switch", "capture", "full"])

@@ -1,6 +1,7 @@
 """FLUX v1 in outline: blocks that Python can reach only through `loadDict`."""
 
 import copy
+import math
 from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
@@ -24,7 +25,7 @@ LAYERS = {
     "ff_context.net.2": "mlp_context_fc2",
 }
 TENSORS = {"proj_down": "lora_down", "proj_up": "lora_up", "smooth_factor": "smooth"}
-utils = SimpleNamespace(trim_memory=lambda: None)
+utils = SimpleNamespace(trim_memory=lambda: None, set_log_level=lambda level: None)
 """The C++ object's module has this beside it."""
 
 
@@ -38,10 +39,10 @@ def _awq_branch(layer, args, output):
 
 
 class QuantizedFluxModel:
-    """The C++ object's rules (src/Linear.cpp, src/Module.h, csrc/flux.h), over the blocks of a V2 model."""
+    """The C++ object's rules (src/FluxModel.cpp, Linear.cpp, Module.h, csrc/flux.h), over the blocks of a V2 model."""
 
     def __init__(self, v2):
-        self.v2, self.layers, self.slots, self.debug = v2, {}, {}, None
+        self.v2, self.layers, self.slots, self.debug, self.callback = v2, {}, {}, None, None
         for name, module in v2.named_modules():
             if "transformer_blocks." not in name:
                 continue
@@ -99,13 +100,36 @@ class QuantizedFluxModel:
             require(skipped <= layer.rank, "scales are written past their end")
             layer.lora_scales = [1 if tile < skipped // 16 else scale for tile in range(len(layer.lora_scales))]
 
-    def forward(self, image, text, temb, image_rotary, text_rotary, joint_rotary, *_):
-        with self._running():
-            return stand_ins.run_flux_blocks(self.v2, image, text, temb, image_rotary, text_rotary, joint_rotary)
+    def set_residual_callback(self, callback):
+        self.callback = callback
 
-    def forward_layer(self, index, image, text, temb, image_rotary, text_rotary, *_):
+    def forward(
+        self, image, text, temb, image_rotary, text_rotary, joint_rotary, controls=None, more=None, skip_first=False
+    ):
+        doubles, singles, cut = self.v2.transformer_blocks, self.v2.single_transformer_blocks, text.shape[1]
         with self._running():
-            return self.v2.transformer_blocks[index](image, text, temb, (image_rotary, text_rotary))[::-1]
+            for index in range(int(skip_first), len(doubles)):
+                image, text = self._double(index, image, text, temb, (image_rotary, text_rotary), controls)
+                if self.callback and index % 2 == 0:
+                    image = image + self.callback(image)
+            joint = torch.cat([text, image], 1)
+            for index, block in enumerate(singles):
+                joint = block(joint, temb, joint_rotary)
+                if more is not None:
+                    joint[:, cut:] += more[index // math.ceil(len(singles) / len(more))]
+                if self.callback and index % 4 == 0:
+                    joint[:, cut:] += self.callback(joint[:, cut:].clone())
+        return joint
+
+    def forward_layer(self, index, image, text, temb, image_rotary, text_rotary, controls=None, *_):
+        """It never calls the callback."""
+        with self._running():
+            return self._double(index, image, text, temb, (image_rotary, text_rotary), controls)
+
+    def _double(self, index, image, text, temb, rotations, controls):
+        blocks = self.v2.transformer_blocks
+        text, image = blocks[index](image, text, temb, rotations)
+        return image if controls is None else image + controls[index // math.ceil(len(blocks) / len(controls))], text
 
     def forward_single_layer(self, index, joint, temb, rotary):
         with self._running():

@@ -7,6 +7,7 @@ import torch
 from diffusers import FluxTransformer2DModel
 from torch.nn.functional import scaled_dot_product_attention
 
+from loragraft.layers.nunchaku import flux_v1_fold
 from tests.nunchaku import compiled, flavours
 from tests.nunchaku.recordings import error
 from tests.nunchaku.support import attach
@@ -126,10 +127,12 @@ def test_v1_and_v2_of_one_file_share_a_fingerprint(v1, checkpoint):
     assert attach(v1, checkpoint).calibrator.fingerprint == fingerprint
 
 
-def test_v1_under_ip_adapters_wrapper(v1, plain, checkpoint, tmp_path, monkeypatch):
+@pytest.mark.parametrize("room", [1 << 40, 0])
+def test_v1_under_ip_adapters_wrapper(v1, plain, checkpoint, tmp_path, monkeypatch, room):
     """Its image has a scale of 0, so that the float model needs none."""
     from nunchaku.models.ip_adapter.utils import IPA_TransformerBlocks
 
+    monkeypatch.setattr(flux_v1_fold, "room_on", lambda device, spare: room)
     subject = Subject(v1, plain, checkpoint)
     subject.check({compiled.write_adapter(tmp_path / "a.safetensors", "lora", 8): 1})
     wrapper = IPA_TransformerBlocks(
@@ -148,6 +151,42 @@ def test_v1_under_its_own_offload(plain, checkpoint, tmp_path):
     with subject.graft.calibrating():
         subject.check({compiled.write_adapter(tmp_path / "a.safetensors", "dora", 8): 1})
     subject.check_removal()
+
+
+@pytest.mark.parametrize("offload", [False, True])
+def test_v1_runs_folds_from_ram(v1, plain, checkpoint, tmp_path, monkeypatch, offload):
+    monkeypatch.setattr(flux_v1_fold, "room_on", lambda device, spare: 0)
+    model = compiled.load_v1(checkpoint, offload=True) if offload else v1
+    subject = Subject(model, plain, checkpoint, data_dir=tmp_path)
+    lora, dora = (compiled.write_adapter(tmp_path / f"{name}.safetensors", name, 20) for name in ("lora", "dora"))
+    assert "stay in RAM" in subject.check({lora: 1}).warnings[-1]
+    subject.check({lora: -0.7})
+    with subject.graft.calibrating():
+        subject.check({lora: 0.5, dora: 0.8})
+    subject.check_removal()
+
+
+def test_v1_from_ram_adds_controlnets_and_pulids_residuals_as_its_own_loop_does(v1, checkpoint, tmp_path, monkeypatch):
+    """The blocks with closed gates pass every residual on, so each one shows in the output."""
+    graft, engine, outputs = attach(v1, checkpoint), v1.transformer_blocks[0].m, []
+    path = compiled.write_adapter(tmp_path / "a.safetensors", "lora", 8)
+    inputs = compiled.inputs(528, 112)
+    shape = (*inputs["hidden_states"].shape[:2], 128 * compiled.HEADS)
+    samples = [[compiled.noise(*shape) for _ in range(count)] for count in (4, 5)]
+    controls = dict(zip(("controlnet_block_samples", "controlnet_single_block_samples"), samples, strict=True))
+    for room in (1 << 40, 1 << 40, 0):
+        monkeypatch.setattr(flux_v1_fold, "room_on", lambda device, spare, room=room: room)
+        graft.apply({path: 1})
+        seen = []
+        engine.set_residual_callback(lambda image, seen=seen: seen.append(image.float().cpu()) or image.roll(1, 2) / 9)
+        with torch.no_grad():
+            output = v1(**inputs, **controls)[0].float().cpu()
+        engine.set_residual_callback(None)
+        outputs.append([*seen, output])
+        graft.apply({})
+    repeated, paged = (max(error(*pair) for pair in zip(each, outputs[0], strict=True)) for each in outputs[1:])
+    print(f"largest error {paged:.4f}, and {repeated:.4f} between two runs of its own loop")
+    assert len(outputs[0]) == 21 and paged < max(2 * repeated, 0.01)
 
 
 def test_v1_with_unpacked_attention(v1, plain, checkpoint, tmp_path):

@@ -55,8 +55,8 @@ class MountedRequest:
                 mount.remove()
         for mount in self.mounts:
             mount.install()
+        self.residency.settle()  # it starts the warnings anew, and a group may add one
         _commit((*old.mounts, *self.mounts))
-        self.residency.settle()
 
     def set_strengths(self, values: Sequence[float]) -> None:
         """Most routes read the shared buffer. Only those that multiply strengths into their tensors are rewritten."""

@@ -72,8 +72,8 @@ class Residency:
     def take_room(self, device: torch.device, size: int, offloaded: bool) -> bool:
         """Whether so many more bytes may stay on the device. Asking the driver is slow, so it is asked once."""
         if device not in self._room:
-            free, spare = free_bytes(device), OFFLOADED_SPARE_BYTES if offloaded else SPARE_BYTES
-            self._room[device] = sys.maxsize if self._budgeted else max(free - spare, int(free * SMALL_SHARE))
+            spare = OFFLOADED_SPARE_BYTES if offloaded else SPARE_BYTES
+            self._room[device] = sys.maxsize if self._budgeted else room_on(device, spare)
         if size > self._room[device]:
             self._note_lack_of_room(device)
             return False
@@ -122,6 +122,12 @@ class Residency:
 
     def _living(self) -> Sequence[StackLoader]:
         return [loader for reference in self._loaders if (loader := reference()) is not None]
+
+
+def room_on(device: torch.device, spare: int) -> int:
+    """How many more bytes of factors may stay there."""
+    free = free_bytes(device)
+    return max(free - spare, int(free * SMALL_SHARE))
 
 
 def prefetch(loaders: Sequence[StackLoader]) -> None:

@@ -15,9 +15,11 @@ import torch
 from torch import Tensor, nn
 
 from loragraft.deltas import Term
+from loragraft.layers.nunchaku.flux_v1_pager import FluxV1Pager, send
 from loragraft.layers.nunchaku.packed_tensors import FACTORS
 from loragraft.layers.nunchaku.stack_factors import StackFactors
 from loragraft.routes.base import Mount, Route
+from loragraft.routes.residency import room_on
 from loragraft.routes.stack import Stack
 
 if TYPE_CHECKING:
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
 
 BYTES_PER_LOAD = 128_000_000
 """Fewer would be slow, as each load synchronises the GPU and logs two lines. More would hold more GPU memory."""
+SPARE_BYTES = 1 << 30
+"""What folds leave free on the GPU. It is less than other stacks leave, since running from RAM costs far more here."""
 
 
 class FluxV1FoldRoute(Route):
@@ -73,7 +77,7 @@ class FluxV1Loader:
     agree, and the model's own `reset_lora` may have changed any of them since the last load.
 
     If all adapters have one strength, they are loaded at strength 1 and the kernels scale them, so that a change of
-    that strength loads nothing.
+    that strength loads nothing. Factors that don't fit the GPU go to a `FluxV1Pager` instead.
     """
 
     def __init__(self, blocks: nn.Module, root: Any) -> None:
@@ -85,11 +89,18 @@ class FluxV1Loader:
         # By layer, the checkpoint's tensors that were replaced. Removal must work even if the file has gone.
         self._originals: dict[str, dict[str, Tensor]] = {}
         self._unit_strength: bool | None = None  # whether the last commit loaded at strength 1
+        self._pager: FluxV1Pager | None = None
+        self._kept_bytes: dict[str, int] = {}  # by layer, what its added ranks take on the GPU
 
     def commit(self) -> None:
         blocks = self._blocks()
         if blocks is None or self._root() is None:  # a model that is being freed goes before its blocks
+            self._stop_paging()
             return
+        if self._pager is not None:
+            self._pager.load(None)
+        if self.stale:
+            self._choose_residence(blocks)
         common = self._common_strength()
         unit_strength = common is not None
         if not (unit_strength and self._unit_strength):
@@ -100,7 +111,42 @@ class FluxV1Loader:
                 self._load_some(blocks, unit_strength)
             # The C++ side has a memory pool of its own, which would keep what narrower factors have freed from torch.
             sys.modules[type(blocks.m).__module__].utils.trim_memory()
-        blocks.m.setLoraScale(self._own_ranks or 0, 1 if common is None else common)
+        scale = self._own_ranks or 0, 1 if common is None else common
+        blocks.m.setLoraScale(*scale)
+        if self._pager is not None:
+            self._pager.scale = scale
+
+    def _choose_residence(self, blocks: Any) -> None:
+        """Keep a new request's factors on the GPU if they fit, and else page them."""
+        device, layers = torch.device(blocks.device), {mount.layer for mount in self.mounts.values()}
+        layers |= {layer.partner for layer in layers if layer.partner is not None}
+        added = sum(map(self._added_bytes, layers)) - sum(self._kept_bytes.values())
+        if device.type == "cuda" and added > 0:
+            torch.cuda.empty_cache()  # the C++ side can't use what torch has set aside
+        if added <= room_on(device, SPARE_BYTES):
+            if self._pager is not None:
+                self.stale |= {layer.cpp_name: layer for layer in layers}
+            self._stop_paging()
+            return
+        if self._pager is None:
+            self.stale |= {layer.cpp_name: layer for layer in layers}
+            self._pager = FluxV1Pager(blocks.m, device, block_counts(self._root()))
+        self._pager.install()
+        residence = next(iter(self.mounts.values())).factors.stack.residence
+        if residence is not None:
+            residence.request.evict(device)
+
+    def _stop_paging(self) -> None:
+        if self._pager is not None:
+            self._pager.remove()
+        self._pager = None
+
+    def _added_rank(self, layer: FluxV1Layer) -> int:
+        mounts = (self.mounts.get(each.cpp_name) for each in (layer, layer.partner or layer))
+        return max(0 if mount is None else mount.factors.padded_rank for mount in mounts)
+
+    def _added_bytes(self, layer: FluxV1Layer) -> int:
+        return self._added_rank(layer) * sum(layer.size) * layer.dtype.itemsize
 
     def _common_strength(self) -> float | None:
         strengths = {strength for mount in self.mounts.values() for strength in mount.factors.strengths()}
@@ -109,36 +155,53 @@ class FluxV1Loader:
 
     def _load_some(self, blocks: Any, unit_strength: bool) -> None:
         loaded: dict[str, dict[str, Tensor]] = {}
+        kept: dict[str, int] = {}
         size = 0
         for layer in self.stale.values():
             if size >= BYTES_PER_LOAD:
                 break
             if layer.cpp_name in loaded:
                 continue
-            together = [layer] if layer.partner is None else [layer, layer.partner]
-            mounts = [self.mounts.get(each.cpp_name) for each in together]
-            rank = max(0 if mount is None else mount.factors.padded_rank for mount in mounts)
-            for each, mount in zip(together, mounts, strict=True):
-                loaded[each.cpp_name] = self._tensors(each, mount, rank, unit_strength)
+            for each in (layer,) if layer.partner is None else (layer, layer.partner):
+                loaded[each.cpp_name] = self._tensors(each, unit_strength)
+                kept[each.cpp_name] = self._added_bytes(each) if self._pager is None else 0
                 size += sum(values.nbytes for values in loaded[each.cpp_name].values())
-        if torch.device(blocks.device).type == "cuda":  # the C++ side may copy on another stream than torch's
-            torch.cuda.synchronize(blocks.device)
-        blocks.m.loadDict({key: values for tensors in loaded.values() for key, values in tensors.items()}, True)
+        joined = {key: values for tensors in loaded.values() for key, values in tensors.items()}
+        send(blocks.m, joined, torch.device(blocks.device))
+        self._kept_bytes |= kept
         for name in loaded:
             self.stale.pop(name, None)
             if name not in self.mounts:
                 del self._originals[name]
 
-    def _tensors(
-        self, layer: FluxV1Layer, mount: FluxV1FoldMount | None, rank: int, unit_strength: bool
-    ) -> dict[str, Tensor]:
-        """All that gives the layer this mount's stack, or none, whatever it had before. Keys are the C++ side's."""
+    def _tensors(self, layer: FluxV1Layer, unit_strength: bool) -> dict[str, Tensor]:
+        """All that gives the layer its mount's stack, or none, whatever it had before. Keys are the C++ side's.
+
+        A pager takes the widened factors, and the checkpoint's stand in their place.
+        """
+        mount, rank = self.mounts.get(layer.cpp_name), self._added_rank(layer)
         base, dtype = layer.base_tensors(), layer.dtype
         folded = layer.folded(base, None if mount is None else mount.factors, rank, unit_strength)
         originals = self._originals.setdefault(layer.cpp_name, {})
         for name in {*folded, *(FACTORS if layer.quantized else ())} - originals.keys():
             originals[name] = base.get(name)
-        return {base.key(name): values.detach().to(dtype).contiguous() for name, values in (originals | folded).items()}
+        own, folded = (
+            {base.key(name): values.detach().to(dtype).contiguous() for name, values in tensors.items()}
+            for tensors in (originals, folded)
+        )
+        if self._pager is not None and layer.quantized:
+            for key in map(base.key, FACTORS):
+                if rank:
+                    self._pager.hold(key, folded.pop(key), own[key])
+                else:
+                    self._pager.drop(key)
+        return own | folded
+
+
+def block_counts(root: Any) -> tuple[int, int]:
+    """Of a FLUX v1 model's double and single blocks."""
+    stacks = [key.partition(".")[0] for key in root._quantized_part_sd if key.endswith(".qkv_proj.qweight")]
+    return stacks.count("transformer_blocks"), stacks.count("single_transformer_blocks")
 
 
 def _own_ranks(held: Mapping[str, Tensor]) -> int | None:

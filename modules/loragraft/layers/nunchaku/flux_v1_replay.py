@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from loragraft.layers.nunchaku.flux_v1_fold import block_counts
 from loragraft.routes.base import Mount
 from loragraft.routes.intercept import Interceptor, InterceptorMount, Stage
 from loragraft.routes.layer import ReplayedInputs
@@ -72,17 +73,15 @@ class FluxV1Replay:
             each[None].to(blocks.device, blocks.dtype)
             for each in (image[item, image_rows], text[item, text_rows], temb[item])
         )
-        for index in range(self._count("transformer_blocks.")):
+        doubles, singles = block_counts(self._root())
+        for index in range(doubles):
             run = partial(blocks.m.forward_layer, index, image, text, temb, image_rotary, text_rotary)
             (image, text), seen = _debugged(blocks.m, run)
             yield from self._rows_of(seen)
         joint = torch.cat([text, image], 1)
-        for index in range(self._count("single_transformer_blocks.")):
+        for index in range(singles):
             joint, seen = _debugged(blocks.m, partial(blocks.m.forward_single_layer, index, joint, temb, joint_rotary))
             yield from self._rows_of(seen)
-
-    def _count(self, stack: str) -> int:
-        return sum(name.startswith(stack) and name.endswith(".qkv_proj") for name in self._layers)
 
     def _rows_of(self, seen: dict[str, Tensor]) -> Iterator[Rows]:
         for name, rows in seen.items():
