@@ -162,6 +162,7 @@ def full(model: Any, folder: Path) -> None:
         print(f"  factors {where}: {taken}, {added:+,.0f} MB, applied in {report.seconds:.1f} s", flush=True)
         graft.apply({})
         del ballast
+        torch.cuda.empty_cache()
     graft.detach()
 
 

@@ -132,7 +132,7 @@ def test_v1_under_ip_adapters_wrapper(v1, plain, checkpoint, tmp_path, monkeypat
     """Its image has a scale of 0, so that the float model needs none."""
     from nunchaku.models.ip_adapter.utils import IPA_TransformerBlocks
 
-    monkeypatch.setattr(flux_v1_fold, "room_on", lambda device, spare: room)
+    monkeypatch.setattr(flux_v1_fold, "room_on", lambda device: room)
     subject = Subject(v1, plain, checkpoint)
     subject.check({compiled.write_adapter(tmp_path / "a.safetensors", "lora", 8): 1})
     wrapper = IPA_TransformerBlocks(
@@ -155,7 +155,7 @@ def test_v1_under_its_own_offload(plain, checkpoint, tmp_path):
 
 @pytest.mark.parametrize("offload", [False, True])
 def test_v1_runs_folds_from_ram(v1, plain, checkpoint, tmp_path, monkeypatch, offload):
-    monkeypatch.setattr(flux_v1_fold, "room_on", lambda device, spare: 0)
+    monkeypatch.setattr(flux_v1_fold, "room_on", lambda device: 0)
     model = compiled.load_v1(checkpoint, offload=True) if offload else v1
     subject = Subject(model, plain, checkpoint, data_dir=tmp_path)
     lora, dora = (compiled.write_adapter(tmp_path / f"{name}.safetensors", name, 20) for name in ("lora", "dora"))
@@ -163,6 +163,20 @@ def test_v1_runs_folds_from_ram(v1, plain, checkpoint, tmp_path, monkeypatch, of
     subject.check({lora: -0.7})
     with subject.graft.calibrating():
         subject.check({lora: 0.5, dora: 0.8})
+    subject.check_removal()
+
+
+def test_v1_does_not_count_on_the_gaps_in_torchs_memory(v1, plain, checkpoint, tmp_path):
+    subject, path = Subject(v1, plain, checkpoint), compiled.write_adapter(tmp_path / "a.safetensors", "lora", 256)
+    subject.graft.apply({})
+    torch.cuda.empty_cache()
+    torch.empty(torch.cuda.mem_get_info()[0] - 300_000_000, dtype=torch.uint8, device="cuda")
+    splinter = torch.empty(1 << 30, dtype=torch.uint8, device="cuda")  # torch can't return the block that it is in
+    assert "stay in RAM" in subject.graft.apply({path: 1}).warnings[-1]
+    subject.graft.apply({})
+    del splinter
+    torch.cuda.empty_cache()
+    assert not subject.check({path: 1}).warnings
     subject.check_removal()
 
 
@@ -175,7 +189,7 @@ def test_v1_from_ram_adds_controlnets_and_pulids_residuals_as_its_own_loop_does(
     samples = [[compiled.noise(*shape) for _ in range(count)] for count in (4, 5)]
     controls = dict(zip(("controlnet_block_samples", "controlnet_single_block_samples"), samples, strict=True))
     for room in (1 << 40, 1 << 40, 0):
-        monkeypatch.setattr(flux_v1_fold, "room_on", lambda device, spare, room=room: room)
+        monkeypatch.setattr(flux_v1_fold, "room_on", lambda device, room=room: room)
         graft.apply({path: 1})
         seen = []
         engine.set_residual_callback(lambda image, seen=seen: seen.append(image.float().cpu()) or image.roll(1, 2) / 9)

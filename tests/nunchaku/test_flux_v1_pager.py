@@ -19,7 +19,7 @@ METHODS = dict(vars(flux_v1.QuantizedFluxModel))
 def set_free(monkeypatch):
     """Sets the room for more factors, in bytes."""
     monkeypatch.setattr(residency, "SMALL_SHARE", 0)
-    yield lambda room: monkeypatch.setattr(residency, "free_bytes", lambda device: flux_v1_fold.SPARE_BYTES + room)
+    yield lambda room: monkeypatch.setattr(flux_v1_fold, "free_bytes", lambda device: flux_v1_fold.SPARE_BYTES + room)
     gc.collect()
     assert dict(vars(flux_v1.QuantizedFluxModel)) == METHODS
 

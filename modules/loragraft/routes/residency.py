@@ -73,7 +73,7 @@ class Residency:
         """Whether so many more bytes may stay on the device. Asking the driver is slow, so it is asked once."""
         if device not in self._room:
             spare = OFFLOADED_SPARE_BYTES if offloaded else SPARE_BYTES
-            self._room[device] = sys.maxsize if self._budgeted else room_on(device, spare)
+            self._room[device] = sys.maxsize if self._budgeted else room_in(free_bytes(device), spare)
         if size > self._room[device]:
             self._note_lack_of_room(device)
             return False
@@ -124,9 +124,8 @@ class Residency:
         return [loader for reference in self._loaders if (loader := reference()) is not None]
 
 
-def room_on(device: torch.device, spare: int) -> int:
-    """How many more bytes of factors may stay there."""
-    free = free_bytes(device)
+def room_in(free: int, spare: int) -> int:
+    """How many of a device's free bytes factors may take."""
     return max(free - spare, int(free * SMALL_SHARE))
 
 

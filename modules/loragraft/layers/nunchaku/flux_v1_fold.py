@@ -19,8 +19,9 @@ from loragraft.layers.nunchaku.flux_v1_pager import FluxV1Pager, send
 from loragraft.layers.nunchaku.packed_tensors import FACTORS
 from loragraft.layers.nunchaku.stack_factors import StackFactors
 from loragraft.routes.base import Mount, Route
-from loragraft.routes.residency import room_on
+from loragraft.routes.residency import room_in
 from loragraft.routes.stack import Stack
+from loragraft.solver.free_memory import free_bytes
 
 if TYPE_CHECKING:
     from loragraft.layers.nunchaku.flux_v1 import FluxV1Layer
@@ -121,9 +122,7 @@ class FluxV1Loader:
         device, layers = torch.device(blocks.device), {mount.layer for mount in self.mounts.values()}
         layers |= {layer.partner for layer in layers if layer.partner is not None}
         added = sum(map(self._added_bytes, layers)) - sum(self._kept_bytes.values())
-        if device.type == "cuda" and added > 0:
-            torch.cuda.empty_cache()  # the C++ side can't use what torch has set aside
-        if added <= room_on(device, SPARE_BYTES):
+        if added <= 0 or added <= room_on(device):
             if self._pager is not None:
                 self.stale |= {layer.cpp_name: layer for layer in layers}
             self._stop_paging()
@@ -196,6 +195,15 @@ class FluxV1Loader:
                 else:
                     self._pager.drop(key)
         return own | folded
+
+
+def room_on(device: torch.device) -> int:
+    """For more factors in the C++ side's pool. That can't use what torch holds, not even the gaps in torch's blocks."""
+    free = free_bytes(device)
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        free = min(free, torch.cuda.mem_get_info(device)[0])
+    return room_in(free, SPARE_BYTES)
 
 
 def block_counts(root: Any) -> tuple[int, int]:
