@@ -19,7 +19,8 @@ METHODS = dict(vars(flux_v1.QuantizedFluxModel))
 def set_free(monkeypatch):
     """Sets the room for more factors, in bytes."""
     monkeypatch.setattr(residency, "SMALL_SHARE", 0)
-    yield lambda room: monkeypatch.setattr(flux_v1_fold, "free_bytes", lambda device: flux_v1_fold.SPARE_BYTES + room)
+    spare = flux_v1_fold.SMALL_FOLD_SPARE_BYTES
+    yield lambda room: monkeypatch.setattr(flux_v1_fold, "free_bytes", lambda device: spare + room)
     gc.collect()
     assert dict(vars(flux_v1.QuantizedFluxModel)) == METHODS
 
@@ -73,6 +74,12 @@ def test_only_the_running_block_has_its_factors(tmp_path, set_free):
     graft.apply({})
     set_free(whole)
     assert not graft.apply(request).warnings
+
+
+@pytest.mark.parametrize(("free", "room"), [(800, 100), (1324, 300), (2048, 512), (6000, 3952)])
+def test_large_folds_leave_room_to_decode_the_image(monkeypatch, free, room):
+    monkeypatch.setattr(flux_v1_fold, "free_bytes", lambda device: free << 20)
+    assert flux_v1_fold.room_on(torch.device("cpu")) == room << 20
 
 
 def test_a_switch_counts_the_room_that_the_last_request_gives_back(tmp_path, set_free):

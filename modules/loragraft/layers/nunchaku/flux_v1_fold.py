@@ -19,7 +19,7 @@ from loragraft.layers.nunchaku.flux_v1_pager import FluxV1Pager, send
 from loragraft.layers.nunchaku.packed_tensors import FACTORS
 from loragraft.layers.nunchaku.stack_factors import StackFactors
 from loragraft.routes.base import Mount, Route
-from loragraft.routes.residency import room_in
+from loragraft.routes.residency import SPARE_BYTES, room_in
 from loragraft.routes.stack import Stack
 from loragraft.solver.free_memory import free_bytes
 
@@ -28,8 +28,8 @@ if TYPE_CHECKING:
 
 BYTES_PER_LOAD = 128_000_000
 """Fewer would be slow, as each load synchronises the GPU and logs two lines. More would hold more GPU memory."""
-SPARE_BYTES = 1 << 30
-"""What folds leave free on the GPU. It is less than other stacks leave, since running from RAM costs far more here."""
+SMALL_FOLD_BYTES, SMALL_FOLD_SPARE_BYTES = 512 << 20, 1 << 30
+"""Running from RAM costs far more here than on other layers, so an ordinary LoRA may leave less free than they do."""
 
 
 class FluxV1FoldRoute(Route):
@@ -203,7 +203,7 @@ def room_on(device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()
         free = min(free, torch.cuda.mem_get_info(device)[0])
-    return room_in(free, SPARE_BYTES)
+    return max(room_in(free, SPARE_BYTES), min(SMALL_FOLD_BYTES, free - SMALL_FOLD_SPARE_BYTES))
 
 
 def block_counts(root: Any) -> tuple[int, int]:
