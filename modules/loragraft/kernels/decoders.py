@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from loragraft.kernels import codes as formats
 from loragraft.kernels.gguf_blocks import SHORT_RUNS, load_blocks
@@ -33,7 +34,22 @@ class Addressing(NamedTuple):
     """From one row's scales to the next's."""
 
 
-def addressing(format: str, rows: int, columns: int, code_bytes: int, scale_count: int) -> Addressing:
+class CodeSizes(NamedTuple):
+    """A `StoredWeight`'s codes and scales by their sizes alone, which is all that planning a launch needs of them."""
+
+    format: str
+    rows: int
+    columns: int
+    code_bytes: int
+    scale_count: int
+
+    @classmethod
+    def of(cls, format: str, rows: int, columns: int, codes: Tensor, scales: Tensor | None) -> "CodeSizes":
+        return cls(format, rows, columns, codes.numel(), 0 if scales is None else scales.numel())
+
+
+def addressing(sizes: CodeSizes) -> Addressing:
+    format, rows, columns, code_bytes, scale_count = sizes
     if format in formats.GGUF_FORMATS:
         return Addressing(8, 16 if format in SHORT_RUNS else 32, 0, 0)
     bits = 8 * code_bytes // (rows * columns)

@@ -42,7 +42,7 @@ class FusedLinear(LinearBranch):
             if isinstance(stack, PackedStack) and torch.is_grad_enabled():
                 with torch.no_grad():  # a graph would keep every dense weight alive
                     y = self.run_kernels(module, x, stack, dtype)
-            elif isinstance(stack, PackedStack):
+            elif isinstance(stack, PackedStack):  # as when sampling, where entering `no_grad` would only cost time
                 y = self.run_kernels(module, x, stack, dtype)
         if y is None:
             return super().__call__(call, module, x, *args, **kwargs)

@@ -19,6 +19,7 @@ from torch.nn import functional
 
 from loragraft.kernels import decoders, dispatch, matmul, mix, sketch, strips, vector, weight
 from loragraft.kernels.codes import LEVELS
+from loragraft.kernels.decoders import CodeSizes
 from loragraft.kernels.dispatch import Launch, current
 from loragraft.kernels.packing import KRONECKER_RUN, KRONECKER_TILE, TermKind
 from loragraft.kernels.rotation import rotate_vectors
@@ -148,18 +149,14 @@ def adapted_weight(
     dispatch.run(
         _plan_weight,
         (out, _word_aligned(codes), scales, zeros, levels, svd_up, svd_down, *low_rank, factors, table, strengths),
-        format, rows, columns, codes.numel(), 0 if scales is None else scales.numel(), exponent, rotation,
+        CodeSizes.of(format, rows, columns, codes, scales), exponent, rotation,
         svd, rank, tuple(counts), hadamard_rank, kronecker_run,
     )  # fmt: skip
     return out
 
 
 def _plan_weight(
-    format: str,
-    rows: int,
-    columns: int,
-    code_bytes: int,
-    scale_count: int,
+    sizes: CodeSizes,
     exponent: int,
     rotation: int,
     svd: tuple[int | None, ...],
@@ -169,7 +166,8 @@ def _plan_weight(
     kronecker_run: int,
 ) -> Launch:
     """`svd` is the rank and the strides of `svd_down`."""
-    bits, run, *grouping = decoders.addressing(format, rows, columns, code_bytes, scale_count)
+    format, rows, columns, *_ = sizes
+    bits, run, *grouping = decoders.addressing(sizes)
     ranks, decoder = (*svd, rank or None), (format, bits, exponent, run, rotation)
     products, ptx = bool(rank or svd[0]), format == LEVELS and _compiles_to_ptx()
     in_strips = run >= strips.SHORTEST_RUN and not columns % STRIP.width
@@ -191,8 +189,8 @@ def _plan_weight(
         rotation=rotation,
     )
     terms = (*[count or None for count in counts], sum(counts[: TermKind.GAIN]))
-    sizes = min(kronecker_run, KRONECKER_RUN), tile.height, tile.width
-    numbers = (*grouping, rows, columns, *ranks, *terms, *decoder, *sizes)
+    tiling = min(kronecker_run, KRONECKER_RUN), tile.height, tile.width
+    numbers = (*grouping, rows, columns, *ranks, *terms, *decoder, *tiling)
     grid = math.ceil(columns / tile.width), math.ceil(rows / tile.height)
     return Launch(weight.adapted_weight, grid, numbers, tile.options)
 
@@ -232,7 +230,7 @@ def vector_product(
     dispatch.run(
         _plan_vector,
         (out, x, _word_aligned(codes), scales, zeros, levels, *svd, gains, bias, hidden, up, strengths, addend),
-        tokens, format, rows, columns, codes.numel(), 0 if scales is None else scales.numel(), exponent,
+        tokens, CodeSizes.of(format, rows, columns, codes, scales), exponent,
         svd_rank, 0 if up is None else up.shape[1],
     )  # fmt: skip
     return out
@@ -240,17 +238,14 @@ def vector_product(
 
 def _plan_vector(
     tokens: int,
-    format: str,
-    rows: int,
-    columns: int,
-    code_bytes: int,
-    scale_count: int,
+    sizes: CodeSizes,
     exponent: int,
     svd_rank: int,
     rank: int,
 ) -> Launch:
+    format, rows, columns, *_ = sizes
     tile = widened(VECTOR, columns)
-    bits, run, *grouping = decoders.addressing(format, rows, columns, code_bytes, scale_count)
+    bits, run, *grouping = decoders.addressing(sizes)
     numbers = (*grouping, rows, columns, svd_rank, rank, format, bits, exponent, run, tile.height, tile.width)
     return Launch(vector.product, (math.ceil(rows / tile.height), tokens), numbers, tile.options)
 
