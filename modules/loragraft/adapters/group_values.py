@@ -69,7 +69,7 @@ class GroupValues:
 
     def matrix(self, role: str) -> Tensor:
         tensor = self.read(role)
-        return tensor if tensor.ndim == 2 else tensor.flatten(1)
+        return tensor if tensor.ndim == 2 else tensor.flatten(1)  # `flatten` would lose the GIL to the readers
 
     def vector(self, role: str) -> Tensor:
         return self.read(role).flatten().float()

@@ -77,7 +77,7 @@ class Statistic:
 
     def weighting(self, kind: str, note: str | None = None) -> Weighting | None:
         """S for "rms" or "covariance". The latter is the former if there is no sketch. `note` goes into its source."""
-        if self.tokens < MIN_TOKENS or not self.rms.numpy().any():
+        if self.tokens < MIN_TOKENS or not self.rms.numpy().any():  # torch would lose the GIL to a file's readers
             return None
         suffix = f" ({note})" if note else ""
         if kind == "rms" or self.codes is None or self.scales is None:

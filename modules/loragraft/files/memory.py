@@ -1,7 +1,7 @@
 """A tensor's memory as a NumPy array, for threads that read or copy a model's thousands of tensors.
 
-Every torch operation, even a view, gives up Python's lock. Beside other threads, getting it back takes ten times as
-long as the view does. So this runs none.
+Every torch operation, even a view, releases the GIL. While other threads are busy, getting it back takes far longer
+than the view does. So this runs none.
 """
 
 from __future__ import annotations

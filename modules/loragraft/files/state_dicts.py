@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from loragraft.files.header import MAX_TENSORS, Header, TensorInfo, check_limits, refusal
+from loragraft.files.memory import bytes_of
 from loragraft.files.stamp import FileStamp
 
 _WRAPPERS = ("state_dict", "module", "model", "lora")
@@ -28,7 +29,7 @@ def digest(tensors: Mapping[str, Tensor]) -> bytes:
     """Of all names and values. Nothing cheaper notices a write through `.data`, numpy or inference mode."""
     hasher = hashlib.sha256(repr(listing(tensors)).encode())
     for key in sorted(tensors):
-        hasher.update(tensors[key].cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+        hasher.update(bytes_of(tensors[key].cpu().contiguous()).data)
     return hasher.digest()
 
 

@@ -69,7 +69,7 @@ class TensorReader:
         position = None
         with self._opened() as file:
             for entry in entries:
-                if entry.start != position:  # like any call to the system, it gives up Python's lock
+                if entry.start != position:  # a seek releases the GIL, which is slow to get back
                     file.seek(entry.start)
                 position = entry.start + entry.size
                 if file.readinto(bytes_of(tensors[entry.key]).data) != entry.size:
@@ -128,7 +128,7 @@ def _shares(entries: list[TensorInfo]) -> list[list[TensorInfo]]:
 
 def _computable(tensor: Tensor) -> Tensor:
     dtype = _computed_in(tensor.dtype)
-    return tensor if dtype == tensor.dtype else tensor.to(dtype)
+    return tensor if dtype == tensor.dtype else tensor.to(dtype)  # `to` releases the GIL even for no change
 
 
 def _computed_in(dtype: torch.dtype) -> torch.dtype:

@@ -84,7 +84,7 @@ class FactorBatch(DeltaBatch):
 
     def __init__(self, sums: Sequence[TermSum], size: int, dtype: torch.dtype, device: torch.device) -> None:
         def stack(tensors: Sequence[Tensor]) -> Tensor:
-            return padded_stack(tensors, size, dtype, device)
+            return upload_stacked(tensors, device, size).to(dtype)
 
         if len(self.form(sums[0])) == 2:  # expanded for the whole batch at once, which saves a launch for each term
             terms: list[Any] = [terms[0] for terms in sums]
@@ -133,8 +133,8 @@ class KroneckerBatch(DeltaBatch):
     def __init__(self, sums: Sequence[TermSum], size: int, dtype: torch.dtype, device: torch.device) -> None:
         terms: list[Any] = [terms[0] for terms in sums]
         blocks = [term.w2 if isinstance(term.w2, Tensor) else term.w2.to(device).dense() for term in terms]
-        self.w1 = padded_stack([term.w1 for term in terms], size, dtype, device)
-        w2 = padded_stack(blocks, size, dtype, device)
+        self.w1 = upload_stacked([term.w1 for term in terms], device, size).to(dtype)
+        w2 = upload_stacked(blocks, device, size).to(dtype)
         self._energies = (_energies(self.w1)[:, :, None] * _energies(w2)[:, None]).flatten(1)
         self.w2 = w2[:, None].expand(-1, self.w1.shape[2], -1, -1).flatten(0, 1)  # once for each column of w1
 
@@ -181,11 +181,6 @@ def summed(terms: TermSum, device: torch.device) -> Tensor:
     for term in terms:
         total.add_(term.to(device).matrix(torch.float32), alpha=term.scale)
     return total
-
-
-def padded_stack(tensors: Sequence[Tensor], size: int, dtype: torch.dtype | None, device: torch.device) -> Tensor:
-    """The tensors, with the last repeated to make `size`."""
-    return upload_stacked(tensors, device, size).to(dtype=dtype)
 
 
 def _energies(stack: Tensor) -> Tensor:

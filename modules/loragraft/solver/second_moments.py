@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from loragraft.deltas import Weighting
-from loragraft.solver.delta_batch import DeltaBatch, padded_stack
+from loragraft.solver.delta_batch import DeltaBatch
 from loragraft.solver.precision import bmm_float32
 from loragraft.solver.problem import Problem
+from loragraft.solver.upload import upload_stacked
 
 
 class SecondMomentBatch:
@@ -74,7 +75,7 @@ def _stacked(
     even = Weighting(torch.ones(problems[0].shape[1], dtype=torch.float32, device=device))
     weightings = [problem.weighting or even for problem in problems]
     columns = zip(*(weighting.stored for weighting in weightings), strict=False)  # an empty basis is as none
-    root, basis = weightings[0].expand(*(padded_stack(column, size, None, device) for column in columns))
+    root, basis = weightings[0].expand(*(upload_stacked(column, device, size) for column in columns))
     return root.float(), basis.to(dtype) if basis is not None and problems[0].basis_width else None
 
 

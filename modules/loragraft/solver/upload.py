@@ -48,7 +48,7 @@ def upload_stacked(tensors: Sequence[Tensor], device: torch.device, size: int) -
 
 
 class Uploader:
-    """Does `upload` for a request's stacks. Told which tensors will be asked for, and in what order, it works ahead."""
+    """Does `upload` for many tensors. Told which will be asked for, and in what order, it pins them ahead of time."""
 
     def __init__(self, expected: Iterable[tuple[Tensor, torch.device]] = ()) -> None:
         self._expected = deque(tensor for tensor, device in expected if _is_staged(tensor, device))
@@ -70,16 +70,16 @@ class _PinnedBytes:
         share = -(-sum(tensor.nbytes for tensor in tensors) // THREADS)
         self._chunks = _pinned_chunks(tensors, min(max(share, LEAST_CHUNK_BYTES), CHUNK_BYTES))
         self._chunk: Tensor | None = None
-        self._read = self._size = 0
+        self._read = 0
         self._copying: deque[torch.cuda.Event] = deque()
 
     def read_into(self, tensor: Tensor) -> None:
         place, done, size = tensor.view(-1).view(torch.uint8), 0, tensor.nbytes
         while done < size:
-            if self._chunk is None or self._read == self._size:
+            if self._chunk is None or self._read == self._chunk.nbytes:
                 self._next_chunk(tensor.device)
             assert self._chunk is not None
-            count = min(size - done, self._size - self._read)
+            count = min(size - done, self._chunk.nbytes - self._read)
             place[done : done + count].copy_(self._chunk[self._read : self._read + count], non_blocking=True)
             done, self._read = done + count, self._read + count
 
@@ -89,8 +89,7 @@ class _PinnedBytes:
             self._copying.append(torch.cuda.current_stream(device).record_event())
         if len(self._copying) > THREADS:
             self._copying.popleft().synchronize()
-        self._chunk = next(self._chunks)
-        self._read, self._size = 0, self._chunk.nbytes
+        self._chunk, self._read = next(self._chunks), 0
 
 
 def _pinned_chunks(tensors: Sequence[Tensor], size: int) -> Iterator[Tensor]:
