@@ -66,7 +66,7 @@ def error(comfy: ComfyUI, formats: Sequence[str]) -> None:
         print(f"| {format} | " + " | ".join(f"{each:.2%}" for each in errors) + " |", flush=True)
 
 
-def speed(comfy: ComfyUI, formats: Sequence[str], steps: int = 12, rounds: int = 7) -> None:
+def speed(comfy: ComfyUI, formats: Sequence[str], rounds: int, steps: int = 12) -> None:
     """Medians of a step, and of the sampler's whole run after a change of strength, at 1024 × 1024.
 
     The two loaders take turns at going first. The ratio is loragraft's step over the built-in loader's, round by round.

@@ -140,7 +140,7 @@ def capture(model: Any, checkpoint: Path) -> None:
         grafts[0].detach()
 
 
-def free_bytes() -> int:
+def driver_free_bytes() -> int:
     """The driver's count, as the C++ side has a pool of its own. That keeps what a step has used."""
     torch.cuda.empty_cache()
     return torch.cuda.mem_get_info()[0]
@@ -155,10 +155,10 @@ def full(model: Any, folder: Path) -> None:
     print(f"  bare: {1000 * bare:.0f} ms", flush=True)
     for is_full in (False, True):
         step()
-        ballast = torch.empty(is_full * (free_bytes() - FULL_CARD_FREE_BYTES), dtype=torch.uint8, device="cuda")
-        before, report = free_bytes(), graft.apply({path: 1})
-        taken, added = beside(median_time(step), bare), (before - free_bytes()) / 1e6
-        where = "in RAM" if report.warnings else "on the GPU"
+        ballast = torch.empty(is_full * (driver_free_bytes() - FULL_CARD_FREE_BYTES), dtype=torch.uint8, device="cuda")
+        before, report = driver_free_bytes(), graft.apply({path: 1})
+        taken, added = beside(median_time(step), bare), (before - driver_free_bytes()) / 1e6
+        where = "in RAM" if any("stay in RAM" in warning for warning in report.warnings) else "on the GPU"
         print(f"  factors {where}: {taken}, {added:+,.0f} MB, applied in {report.seconds:.1f} s", flush=True)
         graft.apply({})
         del ballast

@@ -132,7 +132,7 @@ def test_v1_under_ip_adapters_wrapper(v1, plain, checkpoint, tmp_path, monkeypat
     """Its image has a scale of 0, so that the float model needs none."""
     from nunchaku.models.ip_adapter.utils import IPA_TransformerBlocks
 
-    monkeypatch.setattr(flux_v1_fold, "room_on", lambda device: room)
+    monkeypatch.setattr(flux_v1_fold, "room_for_folds", lambda device: room)
     subject = Subject(v1, plain, checkpoint)
     subject.check({compiled.write_adapter(tmp_path / "a.safetensors", "lora", 8): 1})
     wrapper = IPA_TransformerBlocks(
@@ -155,7 +155,7 @@ def test_v1_under_its_own_offload(plain, checkpoint, tmp_path):
 
 @pytest.mark.parametrize("offload", [False, True])
 def test_v1_runs_folds_from_ram(v1, plain, checkpoint, tmp_path, monkeypatch, offload):
-    monkeypatch.setattr(flux_v1_fold, "room_on", lambda device: 0)
+    monkeypatch.setattr(flux_v1_fold, "room_for_folds", lambda device: 0)
     model = compiled.load_v1(checkpoint, offload=True) if offload else v1
     subject = Subject(model, plain, checkpoint, data_dir=tmp_path)
     lora, dora = (compiled.write_adapter(tmp_path / f"{name}.safetensors", name, 20) for name in ("lora", "dora"))
@@ -189,7 +189,7 @@ def test_v1_from_ram_adds_controlnets_and_pulids_residuals_as_its_own_loop_does(
     samples = [[compiled.noise(*shape) for _ in range(count)] for count in (4, 5)]
     controls = dict(zip(("controlnet_block_samples", "controlnet_single_block_samples"), samples, strict=True))
     for room in (1 << 40, 1 << 40, 0):
-        monkeypatch.setattr(flux_v1_fold, "room_on", lambda device, room=room: room)
+        monkeypatch.setattr(flux_v1_fold, "room_for_folds", lambda device, room=room: room)
         graft.apply({path: 1})
         seen = []
         engine.set_residual_callback(lambda image, seen=seen: seen.append(image.float().cpu()) or image.roll(1, 2) / 9)

@@ -79,7 +79,7 @@ def test_only_the_running_block_has_its_factors(tmp_path, set_free):
 @pytest.mark.parametrize(("free", "room"), [(800, 100), (1324, 300), (2048, 512), (6000, 3952)])
 def test_large_folds_leave_room_to_decode_the_image(monkeypatch, free, room):
     monkeypatch.setattr(flux_v1_fold, "free_bytes", lambda device: free << 20)
-    assert flux_v1_fold.room_on(torch.device("cpu")) == room << 20
+    assert flux_v1_fold.room_for_folds(torch.device("cpu")) == room << 20
 
 
 def test_a_switch_counts_the_room_that_the_last_request_gives_back(tmp_path, set_free):

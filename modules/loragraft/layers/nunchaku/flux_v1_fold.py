@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from loragraft.deltas import Term
-from loragraft.layers.nunchaku.flux_v1_pager import FluxV1Pager, send
+from loragraft.layers.nunchaku.flux_v1_pager import FluxV1Pager, load_tensors
 from loragraft.layers.nunchaku.packed_tensors import FACTORS
 from loragraft.layers.nunchaku.stack_factors import StackFactors
 from loragraft.routes.base import Mount, Route
@@ -101,7 +101,7 @@ class FluxV1Loader:
         if self._pager is not None:
             self._pager.load(None)
         if self.stale:
-            self._choose_residence(blocks)
+            self._choose_paging(blocks)
         common = self._common_strength()
         unit_strength = common is not None
         if not (unit_strength and self._unit_strength):
@@ -117,23 +117,22 @@ class FluxV1Loader:
         if self._pager is not None:
             self._pager.scale = scale
 
-    def _choose_residence(self, blocks: Any) -> None:
+    def _choose_paging(self, blocks: Any) -> None:
         """Keep a new request's factors on the GPU if they fit, and else page them."""
         device, layers = torch.device(blocks.device), {mount.layer for mount in self.mounts.values()}
         layers |= {layer.partner for layer in layers if layer.partner is not None}
         added = sum(map(self._added_bytes, layers)) - sum(self._kept_bytes.values())
-        if added <= 0 or added <= room_on(device):
-            if self._pager is not None:
-                self.stale |= {layer.cpp_name: layer for layer in layers}
+        must_page = added > 0 and added > room_for_folds(device)
+        if must_page != (self._pager is not None):
+            self.stale |= {layer.cpp_name: layer for layer in layers}
+        if not must_page:
             self._stop_paging()
             return
-        if self._pager is None:
-            self.stale |= {layer.cpp_name: layer for layer in layers}
-            self._pager = FluxV1Pager(blocks.m, device, block_counts(self._root()))
+        self._pager = self._pager or FluxV1Pager(blocks.m, device, block_counts(self._root()))
         self._pager.install()
         residence = next(iter(self.mounts.values())).factors.stack.residence
         if residence is not None:
-            residence.request.evict(device)
+            residence.request.evict(device)  # the float layers' stacks leave too, and the user is warned
 
     def _stop_paging(self) -> None:
         if self._pager is not None:
@@ -166,7 +165,7 @@ class FluxV1Loader:
                 kept[each.cpp_name] = self._added_bytes(each) if self._pager is None else 0
                 size += sum(values.nbytes for values in loaded[each.cpp_name].values())
         joined = {key: values for tensors in loaded.values() for key, values in tensors.items()}
-        send(blocks.m, joined, torch.device(blocks.device))
+        load_tensors(blocks.m, joined, torch.device(blocks.device))
         self._kept_bytes |= kept
         for name in loaded:
             self.stale.pop(name, None)
@@ -197,8 +196,8 @@ class FluxV1Loader:
         return own | folded
 
 
-def room_on(device: torch.device) -> int:
-    """For more factors in the C++ side's pool. That can't use what torch holds, not even the gaps in torch's blocks."""
+def room_for_folds(device: torch.device) -> int:
+    """The bytes that more folds may take. The C++ side has its own pool, and can't use the gaps in torch's."""
     free = free_bytes(device)
     if device.type == "cuda":
         torch.cuda.empty_cache()

@@ -1,7 +1,7 @@
 """Running FLUX v1 with folds that don't fit the GPU: each block gets its factors just before it runs.
 
 The C++ object's `forward` runs all blocks, and its own offload moves only their codes. So here Python calls the blocks
-one by one. Step caches keep the object where nobody can find it, so its methods are replaced on its class.
+one by one. Step caches hold the object outside the model's modules, so its methods are replaced on its class.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ class FluxV1Pager:
         self._engine, self._device, self._counts = engine, device, counts
         self._blocks: defaultdict[str, dict[str, tuple[Tensor, Tensor]]] = defaultdict(dict)
         self._loaded: set[str] = set()
-        self._is_whole = True
+        self._load_finished = True
         self._callback: Callable[[Tensor], Tensor] | None = None
 
     def install(self) -> None:
@@ -71,15 +71,16 @@ class FluxV1Pager:
     def load(self, block: str | None) -> None:
         """Give this block its folded factors, and all others their own."""
         wanted = {block} if block is not None and self._blocks[block] else set()
-        if self._is_whole and wanted == self._loaded:
+        if self._load_finished and wanted == self._loaded:
             return
         tensors = {key: own for name in self._loaded for key, (_, own) in self._blocks[name].items()}
         tensors |= {key: folded for name in wanted for key, (folded, _) in self._blocks[name].items()}
-        self._loaded, self._is_whole = self._loaded | wanted, False  # an error may leave a block with some of each
+        self._loaded, self._load_finished = self._loaded | wanted, False  # an error may leave a block with some of each
         uploader = Uploader((tensor, self._device) for tensor in tensors.values())
-        send(self._engine, {key: uploader.upload(each, self._device) for key, each in tensors.items()}, self._device)
+        uploaded = {key: uploader.upload(tensor, self._device) for key, tensor in tensors.items()}
+        load_tensors(self._engine, uploaded, self._device)
         self._engine.setLoraScale(*self.scale)
-        self._loaded, self._is_whole = wanted, True
+        self._loaded, self._load_finished = wanted, True
 
     def call(self, name: str, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """In place of the engine's method `name`, which is `own`."""
@@ -103,7 +104,7 @@ class FluxV1Pager:
         controlnet_single_block_samples: Tensor | None = None,
         skip_first_layer: bool = False,
     ) -> Tensor:
-        """As the engine's, whose names these are: the text's tokens and the image's after the last block."""
+        """The engine's `forward`, block by block. It gives the text's tokens and then the image's."""
         image, text, (doubles, singles) = hidden_states, encoder_hidden_states, self._counts
         for index in range(skip_first_layer, doubles):
             rest = temb, rotary_emb_img, rotary_emb_context, controlnet_block_samples
@@ -122,7 +123,7 @@ class FluxV1Pager:
         return joint
 
 
-def send(engine: Any, tensors: Mapping[str, Tensor], device: torch.device) -> None:
+def load_tensors(engine: Any, tensors: Mapping[str, Tensor], device: torch.device) -> None:
     """Replace these of the C++ object's tensors."""
     if device.type == "cuda":  # the C++ side may copy on another stream than torch's
         torch.cuda.synchronize(device)
